@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+# Results must not depend on whether the hub is in reach. Child processes inherit this.
+os.environ.setdefault("WORLDENGINE_DEPTH_MODEL", "layout")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Other people's photos, posed clips and camera paths, which the repository may not carry."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("WORLDENGINE_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("no real test data: set WORLDENGINE_TEST_DATA")
+    return folder

@@ -1,0 +1,76 @@
+"""What can be chosen: `Settings` for one world, `Options` for the process that runs worlds."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from worldengine.errors import InvalidInput
+
+MAX_PROMPT_CHARACTERS = 4000
+
+Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
+Side = Annotated[int, Field(ge=16, le=2048, multiple_of=16)]
+TurboPart = Literal["fp8", "tiny-vae", "step-cache"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Settings(Frozen):
+    """Fixed for a world's life. The defaults give the released function."""
+
+    seed: int = Field(0, ge=0, lt=2**53, description="Noise is drawn from (seed, step number).")
+    steps: int | None = Field(None, ge=1, le=100, description="Denoising iterations in a step.")
+    guidance: float | None = Field(None, ge=0, le=30, description="Text guidance scale.")
+    guide: bool = Field(True, description="Off is the paper's 'no point cloud' ablation.")
+    history: Literal["similar", "random", "none"] = Field(
+        "similar", description="How history is retrieved; the others are the paper's ablations."
+    )
+    history_policy: Literal["code", "paper"] = Field(
+        "code", description="Keep 20 whole steps, or 20 latent frames with the photo pinned."
+    )
+    memory: bool | None = Field(
+        None, description="Generate from the remembered cloud. Default: the model's own."
+    )
+    collision: bool = Field(False, description="Stop short of remembered surfaces.")
+    text_on_unseen: bool = Field(False, description="Let the prompt act only on unseen patches.")
+
+
+class Options(Frozen):
+    """Fixed for an engine's life."""
+
+    device: str | None = None
+    """A torch device. Default: CUDA when there is one."""
+    size: tuple[Side, Side] | None = None
+    """Width and height of the frames. Default: the model's own."""
+    weights: Path | None = None
+    """A folder to read all weights from, in place of the hub."""
+    depth_model: str | None = None
+    """`depth-pro`, `depth-anything`, `layout` or a folder. Default: the model's own."""
+    eager: bool = False
+    """Leave out compilation and CUDA graphs."""
+    turbo: frozenset[TurboPart] = frozenset()
+    """Approximations that trade fidelity for speed."""
+    cache: Path = Field(
+        default_factory=lambda: (
+            Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "worldengine"
+        )
+    )
+    """Where prompt embeddings and compiled code are kept."""
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(model: type[Model], values: object) -> Model:
+    """Build `model`, turning pydantic's report into one `InvalidInput` line."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        message = first["msg"].removeprefix("Value error, ")
+        raise InvalidInput(f"{where}: {message}" if where else message) from None
