@@ -1,0 +1,1 @@
+"""Measuring worlds: metrics, the protocols that feed them, and the report."""
