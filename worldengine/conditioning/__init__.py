@@ -1,0 +1,1 @@
+"""What the networks are told besides noise: rays, the guide and history."""

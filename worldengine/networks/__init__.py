@@ -1,0 +1,1 @@
+"""The networks, as plain PyTorch. Modules hold weights and remember nothing."""
