@@ -1,0 +1,1 @@
+"""Files that people bring: photos, depth maps, camera paths and posed clips."""

@@ -1,0 +1,180 @@
+"""A photo in any common form, made into upright sRGB pixels with no metadata."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pi_heif
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from worldengine.arrays import Pixels
+from worldengine.errors import InvalidInput, TooLarge
+
+MAX_BYTES = 50_000_000
+MAX_PIXELS = 120_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF", "BMP")
+
+File = str | PathLike[str] | bytes | IO[bytes]
+Source = File | Image.Image | NDArray[Any]
+Size = tuple[int, int]
+Box = tuple[float, float, float, float]
+
+_FULL_FRAME_DIAGONAL_MM = math.hypot(36, 24)
+_MM_PER_RESOLUTION_UNIT = {2: 25.4, 3: 10.0, 4: 1.0}
+
+
+@dataclass(frozen=True)
+class Photo:
+    pixels: Pixels
+    """The centre crop, at the size asked for."""
+    size: Size
+    """Of the upright original."""
+    focal_px: float | None
+    """From EXIF, in pixels of the original."""
+
+
+def open_photo(source: Source, size: Size) -> Photo:
+    with decoding("photo"):
+        image = open_image(source, "photo")
+        focal_px = _focal_px(image)
+        sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        original = (image.height, image.width) if sideways else image.size
+        # JPEG decodes several times faster at a reduced scale, and we shrink it anyway.
+        needed = 2 * max(size[0] / original[0], size[1] / original[1])
+        stored_width = image.width
+        image.draft(None, (math.ceil(image.width * needed), math.ceil(image.height * needed)))
+        reduction = round(stored_width / image.width)
+        profile = image.info.get("icc_profile")
+        ImageOps.exif_transpose(image, in_place=True)
+        left, top, right, bottom = (edge / reduction for edge in centre_crop(original, size))
+        image = _eight_bit(image).resize(
+            size, Image.Resampling.BICUBIC, (left, top, right, bottom), reducing_gap=3
+        )
+    return Photo(np.array(_to_srgb(image, profile)), original, focal_px)
+
+
+def centre_crop(original: Size, size: Size) -> Box:
+    """The largest centred box in `original` that has the shape of `size`."""
+    width, height = original
+    scale = min(width / size[0], height / size[1])
+    x, y = max(width - size[0] * scale, 0) / 2, max(height - size[1] * scale, 0) / 2
+    return x, y, width - x, height - y
+
+
+def read_file(source: File, what: str) -> bytes:
+    if isinstance(source, str | PathLike):
+        try:
+            with Path(source).open("rb") as file:
+                return read_file(file, what)
+        except OSError as error:
+            raise InvalidInput(f"Cannot read the {what} {source}: {error.strerror}.") from None
+    data = source if isinstance(source, bytes) else source.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise TooLarge(f"The {what} is over {MAX_BYTES // 10**6} MB. Save it smaller.")
+    if not data:
+        raise InvalidInput(f"The {what} is an empty file.")
+    return data
+
+
+def open_image(source: Source, what: str) -> Image.Image:
+    """Open without decoding. Call within `decoding`."""
+    _prepare_pillow()
+    image: Image.Image
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8:
+            raise InvalidInput(f"The {what} array holds {source.dtype}; give uint8 [H, W, 3].")
+        image = Image.fromarray(source)
+    elif isinstance(source, Image.Image):
+        image = source.copy()
+    else:
+        image = Image.open(io.BytesIO(read_file(source, what)), formats=FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+@contextmanager
+def decoding(what: str) -> Iterator[None]:
+    """Turn the many errors of image decoders into ours."""
+    try:
+        yield
+    except InvalidInput:
+        raise
+    except UnidentifiedImageError:
+        raise InvalidInput(
+            f"The {what} is not an image, or its header is truncated. "
+            "Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF or BMP."
+        ) from None
+    except Image.DecompressionBombError:
+        raise TooLarge(
+            f"The {what} is over {MAX_PIXELS // 10**6} megapixels. Scale it down."
+        ) from None
+    except Exception as error:
+        raise InvalidInput(
+            f"The {what} is truncated or damaged ({str(error).strip()}). Save or send it again."
+        ) from error
+
+
+@cache
+def _prepare_pillow() -> None:
+    pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    # Pillow warns from 89 megapixels, which is below our own limit.
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+def _focal_px(image: Image.Image) -> float | None:
+    tags, tag = image.getexif().get_ifd(ExifTags.IFD.Exif), ExifTags.Base
+
+    def number(name: int) -> float:
+        try:
+            return float(tags.get(name, 0))
+        except (TypeError, ValueError):
+            return 0
+
+    diagonal_px = math.hypot(*image.size)
+    focal_px = number(tag.FocalLengthIn35mmFilm) * diagonal_px / _FULL_FRAME_DIAGONAL_MM
+    if not focal_px:
+        unit_mm = _MM_PER_RESOLUTION_UNIT.get(tags.get(tag.FocalPlaneResolutionUnit, 2), math.inf)
+        # The sensor's resolution refers to the picture as shot, which may since have shrunk.
+        shot_px = max(number(tag.ExifImageWidth), number(tag.ExifImageHeight)) or max(image.size)
+        focal_px = number(tag.FocalLength) * number(tag.FocalPlaneXResolution) / unit_mm
+        focal_px *= max(image.size) / shot_px
+    return focal_px if 0.15 < focal_px / diagonal_px < 50 else None
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """In a mode that resamples properly, and with any transparency kept as alpha."""
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        white = (1 if values.max() <= 1 else 255) if image.mode == "F" else 65535
+        grey = Image.fromarray((values.clip(0, white) * np.float32(255 / white) + 0.5).astype("B"))
+        if "transparency" in image.info:
+            grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+        return grey
+    if image.has_transparency_data:
+        return image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+    return image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB")
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    alpha = image.getchannel("A") if image.mode.endswith("A") else None
+    colour = image.convert(image.mode.removesuffix("A"))
+    if profile:
+        try:
+            srgb = ImageCms.createProfile("sRGB")
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            colour = ImageCms.buildTransform(source, srgb, colour.mode, "RGB").apply(colour)
+        except (ImageCms.PyCMSError, OSError):
+            pass  # Viewers, too, ignore a profile that is damaged or is for another mode.
+    page = Image.new("RGB", image.size, "white")
+    page.paste(colour.convert("RGB"), mask=alpha)
+    return page
