@@ -138,6 +138,13 @@ def split(action: Action, spec: ModelSpec, steps_done: int) -> list[Action]:
     return steps
 
 
+def along(path_T44: Pose, spec: ModelSpec) -> list[Action]:
+    """The one-step actions for a whole path, of any length, whose first pose is the photo's."""
+    if len(path_T44) < 2:
+        raise InvalidInput("The path has only the photo's own pose; give at least two.")
+    return split(Poses.model_construct(poses=path_T44[1:].tolist()), spec, 0)
+
+
 def glide(start: Pose, offset_world: Floats, yaw_deg: float, pitch_deg: float, frames: int) -> Pose:
     """`frames` evenly spaced poses after `start`."""
     shares = np.arange(1, frames + 1) / frames

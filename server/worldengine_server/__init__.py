@@ -1,0 +1,1 @@
+"""The service around `worldengine`: API, stores, worker, client and command line."""

@@ -1,0 +1,82 @@
+"""`worldengine explore`: a photo and a path in, an MP4 out."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Option
+
+from worldengine_server.cli import options
+
+if TYPE_CHECKING:
+    from worldengine.actions import Action
+    from worldengine.registry import ModelSpec
+
+KEY_SECONDS = 2
+
+
+def explore(
+    photo: Annotated[Path, Argument(help="A photo, or a sample: trail, meadow or street.")],
+    keys: Annotated[str | None, Option(help="Like w,w,a,wd. Each lasts two seconds.")] = None,
+    trajectory: Annotated[Path | None, Option(help="A camera path, a pose for each frame.")] = None,
+    output: Annotated[Path, Option("--output", "-o", help="The MP4 to write.")] = Path("walk.mp4"),
+    depth: Annotated[Path | None, Option(help="16-bit PNG in mm, or .npy in metres.")] = None,
+    intrinsics: Annotated[str | None, Option(help="fx,fy,cx,cy in the photo's pixels.")] = None,
+    prompt: Annotated[str, Option(help="What the scene shows.")] = "",
+    seed: int = 0,
+    setting: Annotated[
+        list[str] | None, Option("--set", help="A setting, like memory=true. May be repeated.")
+    ] = None,
+    model: options.Model = None,
+    device: options.Device = None,
+    size: options.Size = None,
+    weights: options.Weights = None,
+    depth_model: options.DepthModel = None,
+    eager: options.Eager = False,
+    turbo: options.Turbo = None,
+) -> None:
+    """Write an MP4 of a walk through a photo."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from worldengine import Engine
+    from worldengine.samples import SAMPLES
+    from worldengine.video import write_mp4
+
+    if not output.parent.is_dir() or output.is_dir():
+        raise BadParameter("name a file in a folder that exists", param_hint="--output")
+    if not photo.exists() and (sample := SAMPLES.get(str(photo))):
+        photo, depth = sample.image, depth or sample.depth
+    settings = {"seed": seed} | dict(pair.partition("=")[::2] for pair in setting or ())
+    engine = Engine(
+        *([model] if model else []),
+        **options.engine_options(device, size, weights, depth_model, eager, turbo),
+    )
+    spec = engine.spec()
+    actions = _one_step_actions(keys, trajectory, spec)
+
+    console = Console(stderr=True)
+    with engine.start(
+        photo, prompt=prompt, depth=depth, intrinsics=intrinsics, **settings
+    ) as world:
+        shown = track(actions, "Walking", console=console, disable=not console.is_terminal)
+        write_mp4(output, (world.step(action).frames for action in shown), spec.fps)
+    frames = sum(spec.frames_in(number + 1) for number in range(len(actions)))
+    print(f"{output}: {frames} frames from {spec.name}, depth: {world.setup.depth_source}")
+
+
+def _one_step_actions(
+    keys: str | None, trajectory: Path | None, spec: "ModelSpec"
+) -> "list[Action]":
+    """The whole walk, checked before any model loads."""
+    from worldengine.actions import along, parse_action, split
+    from worldengine.inputs.trajectory import read_trajectory
+
+    if trajectory is not None and keys is None:
+        return along(read_trajectory(trajectory).poses, spec)
+    if keys is None or trajectory is not None:
+        raise BadParameter("give either --keys or --trajectory")
+    actions: list[Action] = []
+    for held in keys.split(","):
+        action = parse_action({"keys": held.strip(), "seconds": KEY_SECONDS})
+        actions += split(action, spec, len(actions))
+    return actions

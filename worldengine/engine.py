@@ -1,0 +1,138 @@
+"""The library's front door: load models once, then start and restore any number of worlds."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+
+from worldengine import snapshot as parts
+from worldengine.camera import Camera
+from worldengine.depth.base import DepthSource
+from worldengine.depth.completion import complete
+from worldengine.depth.sources import open_depth_source
+from worldengine.errors import CheckpointMismatch, InvalidInput, UnreadableSnapshot
+from worldengine.generators.base import Generator, Loader, Progress, Runtime
+from worldengine.inputs.scene import Intrinsics, Scene, Source, open_scene
+from worldengine.memory.cloud import Cloud
+from worldengine.registry import ModelSpec, default_models, resolve
+from worldengine.settings import Options, Settings, validated
+from worldengine.world import Setup, State, World, checked_prompt
+
+ModelLike = str | Path | ModelSpec
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    spec: ModelSpec
+    generator: Generator
+    estimator: DepthSource
+
+
+class Engine:
+    """`Engine("preview")`. Keywords are the fields of `settings.Options`.
+
+    The first model is the default. Each loads on first use, or when `load` is called, which
+    may be on another thread than the one that steps worlds.
+    """
+
+    def __init__(self, *models: ModelLike, progress: Progress | None = None, **options: Any):
+        self.runtime = Runtime(validated(Options, options), progress)
+        specs = [resolve(model) for model in models] or default_models()[0]
+        if size := self.runtime.options.size:
+            specs = [replace(spec, width=size[0], height=size[1]) for spec in specs]
+        self.specs = {spec.name: spec for spec in specs}
+        if len(self.specs) < len(specs):
+            raise InvalidInput("Two of the models have the same name; give each once.")
+
+    def spec(self, model: str | None = None) -> ModelSpec:
+        if model is None:
+            return next(iter(self.specs.values()))
+        if model not in self.specs:
+            raise InvalidInput(f"This engine has no {model!r}, only {', '.join(self.specs)}.")
+        return self.specs[model]
+
+    def load(self, model: str | None = None) -> LoadedModel:
+        """Load and warm up a model, or raise `ModelUnavailable` with the cause."""
+        spec = self.spec(model)
+
+        def build() -> LoadedModel:
+            loader: Loader = resolve_name(spec.loader)
+            generator = loader(spec, self.runtime)
+            return LoadedModel(spec, generator, open_depth_source(spec, self.runtime))
+
+        return self.runtime.shared(("model", spec.name), build)
+
+    def start(
+        self,
+        photo: Source | Scene,
+        *,
+        model: str | None = None,
+        prompt: str = "",
+        depth: Source | None = None,
+        intrinsics: Intrinsics | None = None,
+        **settings: Any,
+    ) -> World:
+        """Start a world from a photo. Further keywords are the fields of `settings.Settings`."""
+        spec = self.spec(model)
+        chosen = validated(Settings, settings)
+        if chosen.memory is None:
+            chosen = chosen.model_copy(update={"memory": spec.memory})
+        prompt = checked_prompt(prompt)
+        if not isinstance(photo, Scene):
+            photo = open_scene(photo, (spec.width, spec.height), depth, intrinsics)
+        loaded = self.load(model)
+
+        camera, source = photo.camera, "given"
+        if photo.depth is None:
+            estimate = loaded.estimator.estimate(photo.image, camera)
+            depth_HW, source = estimate.depth, loaded.estimator.name
+            if estimate.focal_px and not photo.calibrated:
+                depth_HW = estimate.refocused(camera, estimate.focal_px)
+                camera = Camera.centred(camera.width, camera.height, estimate.focal_px)
+        else:
+            depth_HW = complete(photo.depth)
+
+        cloud = Cloud.of_photo(photo.image, depth_HW, camera)
+        return World(
+            Setup(spec, loaded.generator.identity, chosen, camera, source),
+            State(0, prompt, np.eye(4), photo.image, depth_HW, 1.0, cloud),
+            loaded.generator.start(photo.image, camera, chosen),
+            loaded.estimator,
+        )
+
+    def restore(self, snapshot: Mapping[str, bytes]) -> World:
+        """Resume a world from `World.snapshot`, in any process that has the same weights."""
+        try:
+            header = json.loads(snapshot["world"])
+            if header["format"] != parts.FORMAT:
+                raise UnreadableSnapshot(
+                    f"The snapshot has format {header['format']}; upgrade worldengine to open it."
+                )
+            view = parts.unpack(snapshot["view"])
+            cloud = Cloud.restore(parts.under("cloud", snapshot))
+        except (KeyError, ValueError, SafetensorError) as error:
+            raise UnreadableSnapshot(f"The snapshot is damaged: {error!r}.") from error
+        loaded = self.load(header["model"])
+        if loaded.generator.identity != header["identity"]:
+            raise CheckpointMismatch(
+                f"This world was made with {header['identity']}, and this engine has "
+                f"{loaded.generator.identity}. Load the same weights, or start a new world."
+            )
+        settings, camera = Settings(**header["settings"]), Camera(**header["camera"])
+        return World(
+            Setup(loaded.spec, header["identity"], settings, camera, header["depth_source"]),
+            State(
+                number=header["number"],
+                prompt=header["prompt"],
+                depth_scale=header["depth_scale"],
+                cloud=cloud,
+                **view,
+            ),
+            loaded.generator.restore(parts.under("rollout", snapshot), camera, settings),
+            loaded.estimator,
+        )

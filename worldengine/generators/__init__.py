@@ -1,0 +1,1 @@
+"""The ways to make the next frames, each behind the interface in `base`."""
