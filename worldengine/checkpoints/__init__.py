@@ -1,0 +1,1 @@
+"""Finding, checking and loading weights. `catalogue` and `hub` load no torch."""
