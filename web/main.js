@@ -1,0 +1,54 @@
+// Shows the screen that the address names: the start, or `#session=ID[&share=TOKEN]`.
+
+import { json, request } from "./api.js";
+import { find } from "./dom.js";
+import { askForKey, dismiss, report, wireNotices } from "./notices.js";
+import { Picture } from "./picture.js";
+import { Start } from "./start.js";
+import { Walk } from "./walk.js";
+
+/** @import { Problem } from "./api.js" */
+
+const start = new Start();
+const picture = new Picture(route);
+let leaving = new AbortController();
+
+function route() {
+  leaving.abort();
+  leaving = new AbortController();
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+  dismiss();
+  const address = new URLSearchParams(location.hash.slice(1));
+  // A link that was cut or pasted badly still reaches the server, which says what is wrong.
+  const [id, shareToken] = ["session", "share"].map(
+    (name) => address.get(name)?.replace(/[^\w-]/g, "") ?? null,
+  );
+  find("#start", HTMLElement).hidden = Boolean(id);
+  find("#walk", HTMLElement).hidden = !id;
+  if (id) new Walk({ id, shareToken }, picture, onRefused, leaving.signal);
+  else showStart(leaving.signal).catch(report);
+}
+
+/** @param {AbortSignal} signal */
+async function showStart(signal) {
+  const { required, signed_in } = await json("GET", "/login");
+  find("#sign-out", HTMLElement).hidden = !(required && signed_in);
+  if (!required || signed_in) await start.show(signal);
+  else if (!location.hash.includes("share=")) askForKey();
+}
+
+/** @param {Problem} problem */
+function onRefused(problem) {
+  if (problem.status !== 401) {
+    history.replaceState(null, "", location.pathname);
+    route();
+  }
+  report(problem);
+}
+
+wireNotices(route);
+addEventListener("hashchange", route);
+find("#sign-out", HTMLElement).addEventListener("click", () => {
+  request("DELETE", "/login").then(() => location.reload(), report);
+});
+route();

@@ -1,0 +1,93 @@
+// Tells the server where the walker is heading, as numbered controls.
+
+import { coincide, ORIGIN, toRows } from "./pose.js";
+
+/** @import { Pace, Walker } from "./walker.js" */
+
+const UPDATE_MS = 50;
+const REPEAT_MS = 200;
+const LONG_STEP_S = 1;
+const REST_MS = 200;
+const TAP_SHARE = 0.25;
+const REMEMBERED_CONTROLS = 1024;
+
+export class Pilot {
+  #walker;
+  #pace;
+  #send;
+  #number = 0;
+  /** @type {object | null} Repeated until the server has nothing left to do for it. */
+  #control = null;
+  #told = { pose: ORIGIN, moving: false };
+  #sentAt = 0;
+  #issuedAt = new Float64Array(REMEMBERED_CONTROLS);
+  #startedAt = 0;
+  #rest = { pose: ORIGIN, since: 0 };
+
+  /**
+   * @param {Walker} walker
+   * @param {Pace} pace
+   * @param {(control: object) => void} send
+   */
+  constructor(walker, pace, send) {
+    this.#walker = walker;
+    this.#pace = pace;
+    this.#send = send;
+  }
+
+  /**
+   * @param {number} now
+   * @param {boolean} reprojecting Without it, a step that overshoots would be seen to turn back.
+   */
+  tick(now, reprojecting) {
+    const { view, moving, mode } = this.#walker;
+    if (!moving) this.#startedAt = now;
+    if (mode !== "leading") return void (this.#control = null);
+    if (!coincide(view, this.#rest.pose)) this.#rest = { pose: view, since: now };
+
+    const fresh = !this.#control || moving !== this.#told.moving;
+    const changed = fresh || moving || view !== this.#told.pose;
+    // A long step is too dear to spend on a guess: wait until the view rests or meets its leash.
+    const patient = this.#pace.stepSeconds > LONG_STEP_S;
+    const rested = now - this.#rest.since > REST_MS;
+    const due = (fresh || now - this.#sentAt > UPDATE_MS) && (rested || !patient);
+    if (changed && due) this.#issue(now, reprojecting && !patient);
+    else if (!this.#control || now - this.#sentAt < REPEAT_MS) return;
+    this.#send(/** @type {object} */ (this.#control));
+    this.#sentAt = now;
+  }
+
+  /** @param {number} control The server can come no closer to this one. */
+  settled(control) {
+    const walker = this.#walker;
+    const current = control === this.#number && walker.view === this.#told.pose;
+    if (current && !walker.moving) walker.settle();
+  }
+
+  /**
+   * Milliseconds since a control was issued.
+   * @param {number} control
+   */
+  age(control) {
+    return performance.now() - this.#issuedAt[control % REMEMBERED_CONTROLS];
+  }
+
+  /**
+   * @param {number} now
+   * @param {boolean} predict
+   */
+  #issue(now, predict) {
+    const { view, velocity, turn, moving } = this.#walker;
+    // The longer a key has been down, the likelier it is to stay down for another step.
+    const steps = (now - this.#startedAt) / 1000 / this.#pace.stepSeconds;
+    const share = predict ? Math.min(1, TAP_SHARE + steps) : 0;
+    this.#control = {
+      number: ++this.#number,
+      pose: toRows(view),
+      velocity: velocity.map((part) => part * share),
+      turn: turn.map((part) => part * share),
+    };
+    this.#told = { pose: view, moving };
+    this.#issuedAt[this.#number % REMEMBERED_CONTROLS] = now;
+  }
+}

@@ -1,0 +1,110 @@
+// The start screen: a photo or a sample becomes a world.
+
+import { blob, json } from "./api.js";
+import { find, stamp, write } from "./dom.js";
+import { Models } from "./models.js";
+import { dismiss, report, tell } from "./notices.js";
+import { listWorlds } from "./worlds.js";
+
+/** @import { Sample } from "./api.js" */
+
+/** @typedef {Record<string, Blob | string>} Photo The fields of `POST /sessions` that give it. */
+
+export class Start {
+  #models = new Models();
+  #busy = find("#busy", HTMLDialogElement);
+
+  constructor() {
+    const picker = find("#photo", HTMLInputElement);
+    picker.addEventListener("change", () => {
+      this.#openFile(picker.files);
+      picker.value = "";
+    });
+    addEventListener("paste", (event) => this.#openFile(event.clipboardData?.files));
+    addEventListener("dragover", (event) => {
+      if (!event.dataTransfer?.types.includes("Files")) return;
+      event.preventDefault();
+      document.body.classList.add("dropping");
+    });
+    addEventListener("dragleave", () => document.body.classList.remove("dropping"));
+    addEventListener("drop", (event) => {
+      document.body.classList.remove("dropping");
+      if (!event.dataTransfer?.files.length) return;
+      event.preventDefault();
+      this.#openFile(event.dataTransfer.files);
+    });
+  }
+
+  /** @param {AbortSignal} signal Aborts when the screen is left. */
+  async show(signal) {
+    await Promise.all([this.#models.watch(signal), this.#listSamples(), listWorlds()]);
+  }
+
+  async #listSamples() {
+    /** @type {{samples: Sample[]}} */
+    const { samples } = await json("GET", "/samples");
+    const cards = samples.map((sample) => {
+      const card = stamp("#sample-card", { ".name": sample.title, ".detail": sample.credit });
+      find("img", HTMLImageElement, card).src = sample.image_url;
+      card.addEventListener("click", () => this.#open(() => fetchSample(sample)));
+      return card;
+    });
+    find("#samples", HTMLElement).replaceChildren(...cards);
+  }
+
+  /** @param {FileList | null | undefined} files */
+  #openFile(files) {
+    const image = files?.[0];
+    if (image) this.#open(async () => ({ image }));
+  }
+
+  /** @param {() => Promise<Photo>} getPhoto */
+  async #open(getPhoto) {
+    if (this.#busy.open) return;
+    const cancelling = new AbortController();
+    const { signal } = cancelling;
+    const say = (/** @type {string} */ words) => write("#busy p", words);
+    dismiss();
+    say("Building your world…");
+    this.#busy.addEventListener("close", () => cancelling.abort(), { signal });
+    this.#busy.showModal();
+    try {
+      const [photo, model] = await Promise.all([getPhoto(), this.#models.loaded(say, signal)]);
+      if (signal.aborted) return;
+      if (!model) return tell("No model could load. The list of models says why.", "error");
+      say("Building your world…");
+      const { id } = await json("POST", "/sessions", formOf(photo, model.name));
+      if (!signal.aborted) location.hash = `session=${id}`;
+    } catch (error) {
+      report(error);
+    } finally {
+      if (!signal.aborted) this.#busy.close();
+    }
+  }
+}
+
+/**
+ * @param {Photo} photo
+ * @param {string} model
+ */
+function formOf(photo, model) {
+  const form = new FormData();
+  const fields = { ...photo, model, prompt: find("#prompt", HTMLTextAreaElement).value };
+  for (const [name, value] of Object.entries(fields)) form.set(name, value);
+  for (const name of ["memory", "collision"]) {
+    form.set(name, String(find(`#${name}`, HTMLInputElement).checked));
+  }
+  return form;
+}
+
+/**
+ * @param {Sample} sample
+ * @returns {Promise<Photo>}
+ */
+async function fetchSample({ image_url, depth_url, intrinsics }) {
+  return {
+    image: await blob(image_url),
+    ...(depth_url && { depth: await blob(depth_url) }),
+    ...(intrinsics && { intrinsics: intrinsics.join() }),
+  };
+}

@@ -1,0 +1,129 @@
+// The buttons and the prompt around an open world.
+
+import { blob, json, request } from "./api.js";
+import { find, isSpokenFor, write } from "./dom.js";
+import { dismiss, report, tell } from "./notices.js";
+
+/** @import { Model, Session } from "./api.js" */
+/** @import { Head } from "./stream.js" */
+
+export class Toolbar {
+  #id;
+  #path;
+  #prompt = find("#walk-prompt", HTMLInputElement);
+  #promptInForce = "";
+
+  /**
+   * @param {string} id
+   * @param {() => boolean} toggleInspector Says whether it is now open.
+   * @param {AbortSignal} signal
+   */
+  constructor(id, toggleInspector, signal) {
+    this.#id = id;
+    this.#path = `/sessions/${id}`;
+    this.#prompt.value = "";
+    write("#world-model", "");
+    write("#world-step", "");
+
+    /** @type {Record<string, (button: HTMLButtonElement) => unknown>} */
+    const actions = {
+      undo: () => request("POST", `${this.#path}/undo`),
+      restart: () => request("POST", `${this.#path}/undo`, { step: 0 }),
+      fork: () => this.#fork(),
+      download: (button) => this.#download(button.value),
+      share: () => this.#share(),
+      copy: copyLink,
+      revoke: () => this.#revoke(),
+      inspect: (button) => (button.ariaPressed = String(toggleInspector())),
+      map: (button) => (button.ariaPressed = String(!toggleHidden("#minimap"))),
+      fullscreen: toggleFullscreen,
+    };
+    for (const [name, action] of Object.entries(actions)) {
+      for (const button of document.querySelectorAll(`button[data-action=${name}]`)) {
+        const run = async () => action(/** @type {HTMLButtonElement} */ (button));
+        button.addEventListener("click", () => (dismiss(), run().catch(report)), { signal });
+      }
+    }
+    this.#prompt.form?.addEventListener("submit", (event) => this.#setPrompt(event), { signal });
+    addEventListener("keydown", pressShortcut, { signal });
+    find("[data-action=fullscreen]", HTMLElement).hidden = !document.fullscreenEnabled;
+  }
+
+  /**
+   * @param {Session} session
+   * @param {Model | null} model
+   */
+  describe(session, model) {
+    write("#world-model", session.model);
+    find("#prompt-form", HTMLElement).hidden = !model?.uses_prompt;
+  }
+
+  /** @param {Head} head */
+  showHead({ step, prompt }) {
+    write("#world-step", step ? `step ${step}` : "at the photo");
+    if (prompt !== this.#promptInForce) this.#prompt.value = this.#promptInForce = prompt;
+  }
+
+  /** @param {SubmitEvent} event */
+  #setPrompt(event) {
+    event.preventDefault();
+    this.#prompt.blur();
+    tell("The new prompt holds from here on.");
+    request("POST", `${this.#path}/act`, { keys: "", prompt: this.#prompt.value }).catch(report);
+  }
+
+  async #fork() {
+    const { id } = await json("POST", `${this.#path}/fork`);
+    addEventListener("hashchange", () => tell("This is a copy. The original is in your worlds."), {
+      once: true,
+    });
+    location.hash = `session=${id}`;
+  }
+
+  /** @param {string} file */
+  async #download(file) {
+    find("#downloads", HTMLElement).hidePopover();
+    tell("Preparing the download…");
+    const href = URL.createObjectURL(await blob(`${this.#path}/${file}`));
+    Object.assign(document.createElement("a"), { href, download: `${this.#id}-${file}` }).click();
+    URL.revokeObjectURL(href);
+    dismiss();
+  }
+
+  async #share() {
+    const { url } = await json("POST", `${this.#path}/share`);
+    find("#share-link", HTMLInputElement).value = new URL(url, location.href).href;
+    write("[data-action=copy]", "Copy");
+    find("#share", HTMLDialogElement).showModal();
+  }
+
+  async #revoke() {
+    find("#share", HTMLDialogElement).close();
+    await request("DELETE", `${this.#path}/share`);
+    tell("The link no longer works.");
+  }
+}
+
+/** @param {HTMLButtonElement} button */
+function copyLink(button) {
+  find("#share-link", HTMLInputElement).select();
+  // navigator.clipboard is missing on plain http.
+  if (document.execCommand("copy")) button.textContent = "Copied";
+}
+
+/** @param {string} selector */
+function toggleHidden(selector) {
+  return find(selector, HTMLElement).toggleAttribute("hidden");
+}
+
+function toggleFullscreen() {
+  const page = document.documentElement;
+  return document.fullscreenElement ? document.exitFullscreen() : page.requestFullscreen();
+}
+
+/** @param {KeyboardEvent} event */
+function pressShortcut(event) {
+  if (isSpokenFor(event) || event.repeat) return;
+  const button = document.querySelector(`[aria-keyshortcuts="${CSS.escape(event.key)}" i]`);
+  if (button instanceof HTMLElement && button.checkVisibility()) button.click();
+}

@@ -1,0 +1,111 @@
+// The camera that the person moves. It answers input at once, on a leash from the committed pose.
+
+import { clamp, coincide, distance, mix, ORIGIN, RADIANS, wrap } from "./pose.js";
+import { blocks } from "./walls.js";
+
+/** @import { Intent } from "./input.js" */
+/** @import { Pose } from "./pose.js" */
+
+/** @typedef {{speed: number, turn: number, stepSeconds: number}} Pace A model's top speeds. */
+
+const WALK_MPS = 1.6;
+const TURN_DPS = 60;
+const RUN_FACTOR = 2.5;
+const MAX_PITCH_DEG = 85;
+// However long a step is, a frame says too little about views further off than this.
+const MAX_LEAD_M = 2.4;
+const MAX_LEAD_DEG = 35;
+const EASE_S = 0.08;
+
+export class Walker {
+  view = ORIGIN;
+  committed = ORIGIN;
+  /** @type {DOMPoint[]} Empty unless the world has collision on. */
+  walls = [];
+  /** Metres a second, in world axes. */
+  velocity = [0, 0, 0];
+  /** Yaw and pitch, in degrees a second. */
+  turn = [0, 0];
+  /**
+   * The view leads while the server has yet to reach it, settles on the committed pose once the
+   * server can come no closer, and otherwise follows the video.
+   * @type {"leading" | "settling" | "following"}
+   */
+  mode = "following";
+  #pace;
+
+  /** @param {Pace} pace */
+  constructor(pace) {
+    this.#pace = pace;
+  }
+
+  get moving() {
+    return [...this.velocity, ...this.turn].some(Boolean);
+  }
+
+  /** @param {Pose} pose */
+  reset(pose) {
+    this.view = this.committed = pose;
+    this.mode = "following";
+  }
+
+  /** Stop leading: the server will come no closer. */
+  settle() {
+    if (this.mode === "leading") this.mode = "settling";
+  }
+
+  /**
+   * @param {Intent} intent
+   * @param {number} seconds
+   * @param {Pose} shown The pose of the frame on show.
+   */
+  advance(intent, seconds, shown) {
+    this.#setMotion(intent);
+    if (this.moving || intent.look.some(Boolean)) {
+      this.mode = "leading";
+      this.#move(intent.look, seconds);
+    } else if (this.mode === "following") {
+      this.view = shown;
+    } else if (this.mode === "settling") {
+      if (!coincide(this.view, this.committed)) {
+        this.view = mix(this.view, this.committed, 1 - Math.exp(-seconds / EASE_S));
+      } else if (shown === this.committed) this.reset(shown);
+    }
+  }
+
+  /** @param {Intent} intent */
+  #setMotion({ forward, right, up, yaw, pitch, run }) {
+    const factor = run ? RUN_FACTOR : 1;
+    const speed = Math.min(WALK_MPS * factor, this.#pace.speed);
+    const scale = speed / Math.max(1, Math.hypot(forward, right, up));
+    const [sin, cos] = [Math.sin(this.view.yaw * RADIANS), Math.cos(this.view.yaw * RADIANS)];
+    const stride = [right * cos + forward * sin, -up, forward * cos - right * sin];
+    const blocked = blocks(this.walls, this.view, stride);
+    this.velocity = stride.map((part) => (blocked ? 0 : part * scale));
+    this.turn = [yaw, pitch].map((part) => part * Math.min(TURN_DPS * factor, this.#pace.turn));
+  }
+
+  /**
+   * @param {number[]} look
+   * @param {number} seconds
+   */
+  #move(look, seconds) {
+    const { view, committed } = this;
+    const { speed, turn, stepSeconds } = this.#pace;
+    const [x, y, z] = this.velocity.map((part) => part * seconds);
+    const [yaw, pitch] = this.turn.map((part, axis) => part * seconds + look[axis]);
+
+    // The leash only holds back: it never pulls, even when the committed pose has moved away.
+    const free = { ...view, x: view.x + x, y: view.y + y, z: view.z + z };
+    const reach = Math.max(Math.min(speed * stepSeconds, MAX_LEAD_M), distance(view, committed));
+    const next = mix(free, committed, Math.max(0, 1 - reach / distance(free, committed)));
+    const reachDeg = Math.min(turn * stepSeconds, MAX_LEAD_DEG);
+    const turned = (/** @type {"yaw" | "pitch"} */ angle, /** @type {number} */ by) => {
+      const lead = wrap(view[angle] - committed[angle]);
+      return committed[angle] + clamp(lead + by, Math.max(reachDeg, Math.abs(lead)));
+    };
+    next.yaw = turned("yaw", yaw);
+    next.pitch = clamp(turned("pitch", pitch), Math.max(MAX_PITCH_DEG, Math.abs(view.pitch)));
+    this.view = next;
+  }
+}
