@@ -1,0 +1,145 @@
+"""Routes that move through a world."""
+
+from collections import Counter
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import APIRouter, Body, Header, Path, Response
+from pydantic import Discriminator, Field, Tag
+from starlette.concurrency import run_in_threadpool
+
+from worldengine.actions import Keys, Move, Poses, parse_action
+from worldengine.settings import Frozen, Prompt
+from worldengine_server.api.access import digest
+from worldengine_server.api.problems import Failed
+from worldengine_server.api.service import App, Own, Service
+from worldengine_server.api.sessions import RetryKey, step_url
+from worldengine_server.errors import NotFound
+from worldengine_server.schemas import ActProgress, ActResult, StepSummary
+from worldengine_server.state import history, jobs
+from worldengine_server.state.database import new_id
+from worldengine_server.state.records import JOBS, OUTCOMES, Job, Outcome, Session
+
+router = APIRouter(prefix="/sessions/{id}", tags=["acts"])
+
+
+class _Prompted(Frozen):
+    prompt: Prompt | None = Field(None, description="Holds from this act on.")
+
+
+class KeysAct(_Prompted, Keys):
+    """Hold keys: 1.6 m/s and 20°/s."""
+
+
+class MoveAct(_Prompted, Move):
+    """Move and turn evenly over one step."""
+
+
+class PosesAct(_Prompted, Poses):
+    """Follow a path."""
+
+
+def _kind(body: Any) -> str | None:
+    fields = body.keys() if isinstance(body, dict) else set()
+    kinds = [kind for kind in (Keys, Move, Poses) if fields & kind.model_fields.keys()]
+    return kinds[0].__name__ if len(kinds) == 1 else None
+
+
+ActBody = Annotated[
+    Annotated[KeysAct, Tag("Keys")]
+    | Annotated[MoveAct, Tag("Move")]
+    | Annotated[PosesAct, Tag("Poses")],
+    Body(
+        discriminator=Discriminator(
+            _kind,
+            custom_error_type="action",
+            custom_error_message="Give exactly one action: `keys`, `move` and `turn`, or `poses`.",
+        ),
+        openapi_examples={
+            "keys": {"value": {"keys": "wa", "seconds": 2}},
+            "move": {"value": {"move": [0, 0, 0.5], "turn": [10, 0], "prompt": "It is snowing."}},
+            "poses": {"value": {"poses": [np.eye(4).tolist()]}},
+        },
+    ),
+]
+_UNFINISHED: dict[int | str, dict[str, Any]] = {
+    202: {"model": ActProgress, "description": "Not finished yet"}
+}
+
+
+@router.post("/act", response_model=ActResult, responses=_UNFINISHED)
+async def act(
+    body: ActBody,
+    session: Own,
+    app: App,
+    retry_key: RetryKey = None,
+    prefer: Annotated[str, Header(description="`respond-async` answers 202 at once.")] = "",
+) -> Response:
+    """Take one action, in as many steps as it needs."""
+    job = Job(
+        digest(session.id, retry_key) if retry_key else new_id(),
+        "act",
+        fingerprint=digest(body.model_dump_json()) if retry_key else "",
+        action=parse_action(body.model_dump(exclude={"prompt"})),
+        prompt=body.prompt,
+    )
+    await run_in_threadpool(jobs.submit, app.db, session, job)
+    if "respond-async" in prefer.lower():
+        progress = await run_in_threadpool(_progress, app, session, job)
+        progress.headers["Preference-Applied"] = "respond-async"
+        return progress
+    outcome = await app.outcome(session, job.id)
+    return await run_in_threadpool(_result, app, session, job.id, outcome)
+
+
+@router.get("/acts/{act}", response_model=ActResult, responses=_UNFINISHED)
+def get_act(act: Annotated[str, Path(description="The act.")], session: Own, app: App) -> Response:
+    """202 until the act ends, then what the waiting call would have answered."""
+    job = app.db.get(JOBS.of(session.id), act)
+    if job and job.kind == "act":
+        return _progress(app, session, job)
+    if act != session.id and (outcome := app.db.get(OUTCOMES.of(session.id), act)):
+        return _result(app, session, act, outcome)
+    raise NotFound("This session has no such act.")
+
+
+def _progress(app: Service, session: Session, job: Job) -> Response:
+    done, url = jobs.steps_done(job, app.sessions.head(session)), _url(session, job.id)
+    progress = ActProgress(
+        id=job.id, state="running" if done else "queued", url=url, steps_done=done
+    )
+    headers = {"Location": url, "Retry-After": "1"}
+    return Response(progress.model_dump_json(), 202, headers, "application/json")
+
+
+def _result(app: Service, session: Session, act_id: str, outcome: Outcome) -> Response:
+    last = history.read_step(app.db, session, outcome.step) if outcome.step else None
+    steps = history.act_steps(app.db, session, last) if last else []
+    summaries = [StepSummary(id=s.id, step=s.number, frames=len(s.poses)) for s in steps]
+    if outcome.problem:
+        raise Failed(outcome.problem.model_copy(update={"steps": summaries}))
+    if last is None:
+        raise NotFound("This session has no such act.")
+    timings: Counter[str] = Counter()
+    for step in steps:
+        timings.update(step.timings)
+    poses = np.concatenate([step.poses for step in steps]).tolist()
+    result = ActResult(
+        id=act_id,
+        state="done",
+        url=_url(session, act_id),
+        step=last.number,
+        step_id=last.id,
+        pose=poses[-1],
+        poses=poses,
+        steps=summaries,
+        video_url=step_url(session, last.id, "video.mp4"),
+        frame_url=step_url(session, last.id, "frame.png"),
+        depth_url=step_url(session, last.id, "depth.npy"),
+        timings={stage: round(seconds, 5) for stage, seconds in timings.items()},
+    )
+    return Response(result.model_dump_json(), media_type="application/json")
+
+
+def _url(session: Session, act_id: str) -> str:
+    return f"/sessions/{session.id}/acts/{act_id}"

@@ -1,0 +1,230 @@
+"""Fan-out: each replica reads a session's stream once, and no viewer waits for another."""
+
+import asyncio
+import json
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter
+from starlette.concurrency import run_in_threadpool
+
+from worldengine.errors import WorldEngineError
+from worldengine_server import messages
+from worldengine_server.api import pictures
+from worldengine_server.errors import Forbidden, NotFound, StoreUnavailable
+from worldengine_server.state import history, jobs
+from worldengine_server.state.database import Database, new_id
+from worldengine_server.state.records import (
+    FINISHED,
+    HEADS,
+    LIVE,
+    SHARES,
+    Head,
+    Session,
+    ViewerStatus,
+)
+from worldengine_server.stores.base import START, Entry
+from worldengine_server.stores.listener import Listener
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 8
+WATCH_S = 0.25
+STATUS_EVERY_S = 2
+
+_STATUS = TypeAdapter(ViewerStatus)
+
+
+class Tip:
+    """The step that a channel has reached. Its reset and map are made once, when first wanted."""
+
+    def __init__(self, db: Database, session: Session, header: messages.Header) -> None:
+        self._db, self._session = db, session
+        self.id: str = header["id"]
+        self.order: tuple[int, int] = header["epoch"], header["step"]
+        self._made: dict[str, asyncio.Future[bytes]] = {}
+
+    async def reset(self) -> bytes:
+        return await self._once(
+            "reset", lambda step: pictures.reset_message(self._db, step, self.order[0])
+        )
+
+    async def map(self) -> bytes:
+        return await self._once(
+            "map", lambda step: pictures.map_message(self._db, self._session, step)
+        )
+
+    async def _once(self, name: str, make: Callable[..., bytes]) -> bytes:
+        def build() -> bytes:
+            return make(history.read_step(self._db, self._session, self.id))
+
+        made = self._made.get(name)
+        if made is None or (made.done() and made.exception()):
+            made = self._made[name] = asyncio.ensure_future(run_in_threadpool(build))
+        return await asyncio.shield(made)
+
+
+Item = bytes | str | Tip | WorldEngineError
+"""A message, a step to reset to, or the reason to close."""
+
+
+@dataclass(eq=False)
+class Viewer:
+    token: str | None
+    """A spectator's."""
+    id: str = field(default_factory=new_id)
+    inspecting: bool = False
+    _queue: deque[Item] = field(default_factory=deque)
+    _filled: asyncio.Event = field(default_factory=asyncio.Event)
+    _closing: bool = False
+
+    @property
+    def behind(self) -> bool:
+        return len(self._queue) >= BACKLOG
+
+    def send(self, item: Item) -> None:
+        if self._closing:
+            return
+        if not isinstance(item, bytes | str):
+            self._queue.clear()
+        self._closing = isinstance(item, WorldEngineError)
+        self._queue.append(item)
+        self._filled.set()
+
+    async def next(self) -> Item:
+        while not self._queue:
+            self._filled.clear()
+            await self._filled.wait()
+        return self._queue.popleft()
+
+
+class Channel:
+    """One session's viewers on this replica."""
+
+    def __init__(self, db: Database, session: Session, head: Head) -> None:
+        self._db, self.session = db, session
+        self.viewers: set[Viewer] = set()
+        self._last_head = messages.position("reset", head)
+        self.tip = Tip(db, session, self._last_head)
+        self._status, self._status_sent = "", 0.0
+
+    def add(self, viewer: Viewer, status: ViewerStatus) -> None:
+        self.viewers.add(viewer)
+        viewer.send(self.tip)
+        viewer.send(_status_message(status))
+
+    def deliver(self, message: bytes) -> None:
+        header = messages.header_of(message)
+        if header["type"] in ("step", "reset"):
+            self._advance(header, message)
+        elif header["type"] == "inspect":
+            self._send(message, lambda viewer: viewer.inspecting)
+        elif header["type"] == "revoked":
+            self._check_tokens(None)
+        else:
+            self._send(json.dumps(header))
+
+    def compare(self, head: Head | None, token: str | None, status: ViewerStatus) -> None:
+        """Catch up with whatever the stream did not bring."""
+        if head is None:
+            return self._send(NotFound(jobs.NO_SESSION))
+        # The head just read may be ahead of the stream; the one before has had time to arrive.
+        self._advance(self._last_head, None)
+        self._last_head = messages.position("reset", head)
+        self._check_tokens(token)
+        return self.report(status)
+
+    def report(self, status: ViewerStatus) -> None:
+        message, now = _status_message(status), time.monotonic()
+        if message != self._status or now - self._status_sent > STATUS_EVERY_S:
+            self._status, self._status_sent = message, now
+            self._send(message)
+
+    def _advance(self, header: messages.Header, message: bytes | None) -> None:
+        before, after = self.tip, Tip(self._db, self.session, header)
+        if after.order <= before.order:
+            return
+        self.tip = after
+        follows = header.get("parent") == before.id and after.order[0] == before.order[0]
+        self._send(message if message and follows else after)
+
+    def _check_tokens(self, token: str | None) -> None:
+        revoked = Forbidden("The owner has revoked this link.")
+        self._send(revoked, lambda viewer: viewer.token not in (None, token))
+
+    def _send(self, item: Item, wanted: Callable[[Viewer], bool] = lambda _: True) -> None:
+        for viewer in filter(wanted, self.viewers):
+            viewer.send(self.tip if viewer.behind and isinstance(item, bytes | str) else item)
+
+
+class Channels:
+    def __init__(self, db: Database, listener: Listener) -> None:
+        self._db = db
+        self._listener = listener
+        self._open: dict[str, Channel] = {}
+
+    def viewers_of(self, owner: str) -> int:
+        return sum(len(c.viewers) for c in self._open.values() if c.session.owner == owner)
+
+    async def join(self, session: Session, viewer: Viewer) -> Channel:
+        db, stream = self._db, LIVE.of(session.id).name
+
+        def look() -> tuple[str, Head | None, ViewerStatus]:
+            past = [] if stream in self._open else db.store.read({stream: START})
+            status = jobs.read_pool(db).status(session.id, session.model)
+            return past[-1].cursor if past else START, db.get(HEADS, session.id), status
+
+        cursor, head, status = await run_in_threadpool(look)
+        if head is None:
+            raise NotFound(jobs.NO_SESSION)
+        if opened := stream not in self._open:
+            self._open[stream] = Channel(db, session, head)
+            self._listener.follow(stream, cursor)
+        channel = self._open[stream]
+        channel.add(viewer, status)
+        if opened:
+            # Any entry wakes the listener, which then takes in the new stream.
+            await run_in_threadpool(db.change().post(FINISHED, b"").apply)
+        return channel
+
+    def leave(self, session: Session, viewer: Viewer) -> None:
+        stream = LIVE.of(session.id).name
+        if channel := self._open.get(stream):
+            channel.viewers.discard(viewer)
+            if not channel.viewers:
+                del self._open[stream]
+                self._listener.forget(stream)
+
+    def deliver(self, entry: Entry) -> None:
+        if channel := self._open.get(entry.stream):
+            channel.deliver(entry.data)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_S)
+            if not (channels := list(self._open.values())):
+                continue
+            try:
+                heads, tokens, statuses = await run_in_threadpool(self._look, channels)
+            except StoreUnavailable:
+                for channel in channels:
+                    channel.report(ViewerStatus("reconnecting"))
+                continue
+            for channel, status in zip(channels, statuses, strict=True):
+                channel.compare(
+                    heads.get(channel.session.id), tokens.get(channel.session.id), status
+                )
+
+    def _look(
+        self, channels: list[Channel]
+    ) -> tuple[Mapping[str, Head], Mapping[str, str], list[ViewerStatus]]:
+        ids, pool = [channel.session.id for channel in channels], jobs.read_pool(self._db)
+        statuses = [pool.status(c.session.id, c.session.model) for c in channels]
+        return self._db.some(HEADS, ids), self._db.some(SHARES, ids), statuses
+
+
+def _status_message(status: ViewerStatus) -> str:
+    return json.dumps({"type": "status"} | _STATUS.dump_python(status, mode="json"))

@@ -1,0 +1,119 @@
+"""Routes that give video, pictures, depth, the cloud and the path."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import APIRouter, Depends, Path, Query, Response
+from fastapi.responses import StreamingResponse
+from starlette.concurrency import run_in_threadpool
+
+from worldengine.errors import InvalidInput
+from worldengine.inputs.trajectory import format_trajectory
+from worldengine.video import join
+from worldengine_server.api import pictures
+from worldengine_server.api.problems import Failed
+from worldengine_server.api.service import App, Own, Service
+from worldengine_server.errors import NotFound
+from worldengine_server.state import history, jobs
+from worldengine_server.state.database import new_id
+from worldengine_server.state.records import OUTCOMES, Job, Outcome, Session, StepRecord
+
+router = APIRouter(prefix="/sessions/{id}", tags=["exports"], default_response_class=Response)
+
+THUMBNAIL_WIDTH = 320
+MP4, PNG, JPEG, BYTES = "video/mp4", "image/png", "image/jpeg", "application/octet-stream"
+
+_FOR_GOOD = {"Cache-Control": "private, max-age=86400, immutable"}
+
+
+def _step(
+    step: Annotated[str, Path(description="A step's id.")], session: Own, app: App
+) -> StepRecord:
+    return history.find_step(app.db, session, step)
+
+
+NamedStep = Annotated[StepRecord, Depends(_step)]
+
+
+def _gives(media_type: str) -> dict[int | str, dict[str, Any]]:
+    return {200: {"content": {media_type: {}}}}
+
+
+@router.get("/video.mp4", responses=_gives(MP4))
+def session_video(session: Own, app: App) -> Response:
+    """The whole walk. Before the first step, the photo."""
+    return _video(app, history.lineage(app.db, session, app.sessions.head(session).step, 1), {})
+
+
+@router.get("/trajectory.txt", responses=_gives("text/plain"))
+def trajectory(session: Own, app: App) -> Response:
+    """The photo's pose, then one for each frame."""
+    head = app.sessions.head(session)
+    poses = np.concatenate([s.poses for s in history.lineage(app.db, session, head.step, 0)])
+    return Response(format_trajectory(poses, head.setup.camera), media_type="text/plain")
+
+
+@router.get("/cloud.ply", responses=_gives(BYTES))
+async def cloud(session: Own, app: App) -> Response:
+    """The remembered point cloud."""
+    return Response(await _ask(app, session, Job(new_id(), "cloud")), media_type=BYTES)
+
+
+@router.get("/steps/{step}/video.mp4", responses=_gives(MP4))
+def act_video(step: NamedStep, session: Own, app: App) -> Response:
+    """The step's act, up to and with that step."""
+    return _video(app, history.act_steps(app.db, session, step), _FOR_GOOD)
+
+
+@router.get("/steps/{step}/frame.png", responses=_gives(PNG))
+async def frame(
+    step: NamedStep,
+    session: Own,
+    app: App,
+    index: Annotated[int, Query(ge=-1, description="From 0; -1 is the last.")] = -1,
+) -> Response:
+    """One of the step's frames, lossless."""
+    if index >= len(step.poses):
+        raise InvalidInput(f"index: this step has frames 0 to {len(step.poses) - 1}.")
+    job = Job(new_id(), "frame", step=step.id, index=index)
+    return Response(await _ask(app, session, job), headers=_FOR_GOOD, media_type=PNG)
+
+
+@router.get("/steps/{step}/depth.npy", responses=_gives(BYTES))
+async def depth(step: NamedStep, session: Own, app: App) -> Response:
+    """The depth of the step's last frame: float32 metres along the camera's z axis."""
+    job = Job(new_id(), "depth", step=step.id)
+    return Response(await _ask(app, session, job), headers=_FOR_GOOD, media_type=BYTES)
+
+
+@router.get("/steps/{step}/thumbnail.jpg", responses=_gives(JPEG))
+def thumbnail(step: NamedStep, app: App) -> Response:
+    """The step's last frame, small."""
+    picture = pictures.last_picture(pictures.segment(app.db, step), THUMBNAIL_WIDTH)
+    return Response(picture, headers=_FOR_GOOD, media_type=JPEG)
+
+
+def _video(app: Service, steps: Sequence[StepRecord], headers: dict[str, str]) -> Response:
+    pieces = join(pictures.segment(app.db, step) for step in steps)
+    # Drawing the first piece does the work, while an error can still be reported.
+    return StreamingResponse(chain([next(pieces)], pieces), headers=headers, media_type=MP4)
+
+
+async def _ask(app: Service, session: Session, job: Job) -> bytes:
+    await run_in_threadpool(jobs.submit, app.db, session, job)
+    outcome = await app.outcome(session, job.id)
+    return await run_in_threadpool(_collect, app, session, job, outcome)
+
+
+def _collect(app: Service, session: Session, job: Job, outcome: Outcome) -> bytes:
+    app.db.change().put(OUTCOMES.of(session.id), job.id, None).apply()
+    if outcome.problem:
+        raise Failed(outcome.problem)
+    try:
+        return app.db.blobs.get(job.answer(session))
+    except FileNotFoundError:
+        raise NotFound(jobs.NO_SESSION) from None
+    finally:
+        app.db.blobs.remove([job.answer(session)])

@@ -1,0 +1,49 @@
+"""What can be shown from stored steps alone, with no worker."""
+
+import numpy as np
+
+from worldengine.video import Segment, read_mp4
+from worldengine_server import messages
+from worldengine_server.errors import NotFound
+from worldengine_server.state import history
+from worldengine_server.state.database import Database
+from worldengine_server.state.records import Session, StepRecord
+
+PATH_POINTS = 1000
+
+
+def stored(db: Database, step: StepRecord) -> tuple[messages.Header, dict[str, bytes]]:
+    try:
+        return messages.unpack(db.blobs.get(step.blob))
+    except FileNotFoundError:
+        raise NotFound(
+            "This step's video is gone: the session was deleted, or the API and its workers "
+            "do not share one --data."
+        ) from None
+
+
+def segment(db: Database, step: StepRecord) -> Segment:
+    _, parts = stored(db, step)
+    return Segment(parts["init"], parts["fragment"])
+
+
+def last_picture(video: Segment, width: int | None = None) -> bytes:
+    return messages.jpeg(read_mp4(video.init + video.fragment)[-1], width)
+
+
+def reset_message(db: Database, step: StepRecord, epoch: int) -> bytes:
+    made, parts = stored(db, step)
+    header = {key: made[key] for key in ("id", "step", "prompt", "depth_size")}
+    header |= {"type": "reset", "epoch": epoch, "pose": made["poses"][-1]}
+    picture = last_picture(Segment(parts["init"], parts["fragment"]))
+    return messages.pack(header, picture=picture, depth=parts["depth"])
+
+
+def map_message(db: Database, session: Session, step: StepRecord) -> bytes:
+    line = history.lineage(db, session, step, 0)
+    _, parts = stored(db, next(s for s in reversed(line) if s.id == step.mapped))
+    chosen = np.linspace(0, len(line) - 1, min(len(line), PATH_POINTS)).round().astype(int)
+    path = messages.float32([line[index].poses[-1, :3, 3] for index in chosen])
+    return messages.pack(
+        {"type": "map"}, points=parts["points"], colours=parts["colours"], path=path
+    )

@@ -1,0 +1,169 @@
+"""What the routes share. Store calls block, so they run on threads, never on the event loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated
+
+from anyio import CapacityLimiter
+from fastapi import Depends, Path
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import HTTPConnection
+
+from worldengine.errors import InvalidInput, ModelUnavailable
+from worldengine_server.api.access import Access
+from worldengine_server.api.channels import Channels
+from worldengine_server.api.metrics import Metrics
+from worldengine_server.errors import NotFound, StoreUnavailable
+from worldengine_server.schemas import ModelInfo
+from worldengine_server.state import cleanup, jobs
+from worldengine_server.state.database import Database
+from worldengine_server.state.records import FINISHED, JOBS, OUTCOMES, Outcome, Session
+from worldengine_server.state.sessions import Limits, Sessions
+from worldengine_server.stores.base import Entry
+from worldengine_server.stores.listener import Listener
+
+log = logging.getLogger(__name__)
+
+PATIENCE_S = 30
+"""How long a call waits for a worker or the store to come, or to come back."""
+
+_RECHECK_S = 0.5
+
+
+class Service:
+    def __init__(self, db: Database, access: Access, limits: Limits) -> None:
+        self.db = db
+        self.access = access
+        self.limits = limits
+        self.sessions = Sessions(db, limits)
+        self.metrics = Metrics(db)
+        self.decoders = CapacityLimiter(2)
+        """A large photo takes hundreds of megabytes to open."""
+        self._waiters: dict[asyncio.Event, bytes] = {}
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        loop = asyncio.get_running_loop()
+        listener = Listener(
+            self.db.store, FINISHED.name, lambda e: loop.call_soon_threadsafe(self._heard, e)
+        )
+        self.channels = Channels(self.db, listener)
+        chores = [loop.create_task(self.channels.watch()), loop.create_task(self._keep_tidy())]
+        yield
+        for chore in chores:
+            chore.cancel()
+        listener.stop()
+
+    async def ready_model(self, name: str | None) -> ModelInfo:
+        """The named or the default model, waiting a while for one that is on its way."""
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            models = (await run_in_threadpool(jobs.read_pool, self.db)).models()
+            info = models.get(name or next(iter(models), ""))
+            if info and info.state == "ready":
+                return info
+            if info and info.state == "failed":
+                raise ModelUnavailable(f"{info.name} failed to load: {info.error}")
+            if models and not info:
+                raise InvalidInput(f"model: this server offers only {', '.join(models)}.")
+            if time.monotonic() > deadline:
+                raise ModelUnavailable(
+                    f"{info.name} is still loading; /models shows how far it is."
+                    if info
+                    else "No worker is running. Start one with `worldengine worker`."
+                )
+            await asyncio.sleep(0.1)
+
+    async def outcome(self, session: Session, job_id: str) -> Outcome:
+        """Wait for a job. It is withdrawn if its model stays without a worker."""
+        rung, served = asyncio.Event(), time.monotonic()
+        self._waiters[rung] = job_id.encode()
+        try:
+            while True:
+                patient = time.monotonic() - served < PATIENCE_S
+                try:
+                    if outcome := await run_in_threadpool(self._finished, session, job_id):
+                        return outcome
+                    if await _rings(rung):
+                        continue
+                    if await run_in_threadpool(self._served, session, job_id, patient):
+                        served = time.monotonic()
+                except StoreUnavailable:
+                    if not patient:
+                        raise
+                    await asyncio.sleep(0.1)
+        finally:
+            del self._waiters[rung]
+
+    def _finished(self, session: Session, job_id: str) -> Outcome | None:
+        return self.db.get(OUTCOMES.of(session.id), job_id)
+
+    def _served(self, session: Session, job_id: str, patient: bool) -> bool:
+        jobs.check_exists(self.db, session)
+        if not self.db.get(JOBS.of(session.id), job_id) and not self._finished(session, job_id):
+            raise NotFound("The store has lost this call; send it again.")
+        workers = jobs.read_pool(self.db).workers.values()
+        if any(w.offers[session.model].slots for w in workers if session.model in w.offers):
+            return True
+        if not patient:
+            error = ModelUnavailable(f"No worker has {session.model} ready. Try again later.")
+            jobs.withdraw(self.db, session, job_id, error)
+        return False
+
+    def _heard(self, entry: Entry) -> None:
+        if entry.stream != FINISHED.name:
+            return self.channels.deliver(entry)
+        for rung, job_id in self._waiters.items():
+            if job_id == entry.data:
+                rung.set()
+        return None
+
+    async def _keep_tidy(self) -> None:
+        lifetime_s = self.limits.expire_days * 86400
+        while True:
+            await asyncio.sleep(min(30, lifetime_s / 4 + 0.1))
+            try:
+                await run_in_threadpool(cleanup.tidy, self.db, lifetime_s)
+            except Exception:
+                log.exception("Cannot tidy the store")
+
+
+async def _rings(event: asyncio.Event) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_RECHECK_S):
+            await event.wait()
+    rung = event.is_set()
+    event.clear()
+    return rung
+
+
+async def _service(connection: HTTPConnection) -> Service:
+    service: Service = connection.app.state.service
+    return service
+
+
+async def _owner(connection: HTTPConnection) -> str:
+    return str(connection.state.owner)
+
+
+App = Annotated[Service, Depends(_service)]
+Owner = Annotated[str, Depends(_owner)]
+
+
+def _session(
+    id: Annotated[str, Path(description="The session.")],
+    app: App,
+    owner: Owner,
+    connection: HTTPConnection,
+) -> Session:
+    session = app.sessions.find(owner, id)
+    connection.state.session = session.id
+    app.sessions.touch(session)
+    return session
+
+
+Own = Annotated[Session, Depends(_session)]
+"""The session in the path, if it is the caller's."""

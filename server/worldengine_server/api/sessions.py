@@ -1,0 +1,188 @@
+"""Routes that make, list, change and delete sessions."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Annotated
+
+from anyio import to_thread
+from fastapi import APIRouter, Body, Form, Header, Query, UploadFile
+from pydantic import Field, StrictInt
+from starlette.concurrency import run_in_threadpool
+
+from worldengine.inputs.scene import open_scene
+from worldengine.settings import Frozen, Prompt, Settings
+from worldengine_server.api.access import digest
+from worldengine_server.api.problems import Failed
+from worldengine_server.api.service import App, Own, Owner
+from worldengine_server.errors import NotFound
+from worldengine_server.schemas import ModelInfo, SessionList, SessionView, Share
+from worldengine_server.state import cleanup, jobs
+from worldengine_server.state.database import Database
+from worldengine_server.state.records import HEADS, SESSIONS, SHARES, Job, Session
+from worldengine_server.state.sessions import Origin
+
+router = APIRouter(prefix="/sessions", tags=["sessions"])
+
+RetryKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        max_length=255,
+        description="The same key gives the first call's result, so that a retry is safe.",
+    ),
+]
+
+
+class NewSession(Settings):
+    image: UploadFile = Field(description="A photo of up to 50 MB and 120 megapixels.")
+    depth: UploadFile | None = Field(
+        None, description="16-bit PNG in millimetres, or `.npy` in metres; 0 is unknown."
+    )
+    intrinsics: str | None = Field(
+        None, max_length=200, description="`fx,fy,cx,cy` in pixels of the upload."
+    )
+    prompt: Prompt = Field("", description="What the scene shows.")
+    model: str | None = Field(None, description="Default: the first in `/models`.")
+
+
+class Target(Frozen):
+    step: Annotated[StrictInt, Field(ge=0)] | Annotated[str, Field(max_length=64)] | None = Field(
+        None,
+        description="A number on the way to the current step, or the id of any of its steps.",
+        examples=[0],
+    )
+
+
+TargetBody = Annotated[Target | None, Body()]
+TargetQuery = Annotated[int | None, Query(ge=0, description="In place of a body.")]
+
+
+@router.post("", status_code=201)
+async def create_session(
+    form: Annotated[NewSession, Form(media_type="multipart/form-data")],
+    app: App,
+    owner: Owner,
+    retry_key: RetryKey = None,
+) -> SessionView:
+    """Start a world from a photo."""
+    settings = Settings(**form.model_dump(include=set(Settings.model_fields)))
+    model = await app.ready_model(form.model)
+    scene = await to_thread.run_sync(_scene, form, model, limiter=app.decoders)
+    request = scene, model.name, form.prompt, settings.model_dump_json()
+    origin = _origin(owner, retry_key, *request)
+    job = Job("", "start", settings=settings, prompt=form.prompt)
+    session = await run_in_threadpool(
+        app.sessions.create, origin, model.name, model.fps, scene, job
+    )
+    if problem := (await app.outcome(session, session.id)).problem:
+        await run_in_threadpool(cleanup.delete, app.db, session)
+        raise Failed(problem)
+    return await run_in_threadpool(view, app.db, session)
+
+
+@router.get("")
+def list_sessions(
+    app: App,
+    owner: Owner,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    offset: Annotated[int, Query(ge=0)] = 0,
+) -> SessionList:
+    """The caller's sessions, last used first."""
+    ids = app.sessions.recent(owner)
+    page = app.db.some(SESSIONS, ids[offset : offset + limit])
+    return SessionList(sessions=_views(app.db, list(page.values())), total=len(ids))
+
+
+@router.get("/{id}")
+def get_session(session: Own, app: App) -> SessionView:
+    """Where the session stands."""
+    return view(app.db, session)
+
+
+@router.delete("/{id}", status_code=204)
+def delete_session(session: Own, app: App) -> None:
+    """Remove the session and its data. Its forks stay whole."""
+    cleanup.delete(app.db, session)
+
+
+@router.post("/{id}/undo")
+def undo(session: Own, app: App, body: TargetBody = None, step: TargetQuery = None) -> SessionView:
+    """Take back the last act, or go to a step. Acts that are running or waiting are cancelled."""
+    app.sessions.undo(session, body.step if body and step is None else step)
+    return view(app.db, session)
+
+
+@router.post("/{id}/fork", status_code=201)
+def fork(
+    session: Own,
+    app: App,
+    body: TargetBody = None,
+    step: TargetQuery = None,
+    retry_key: RetryKey = None,
+) -> SessionView:
+    """Start a new session from the current step, or from an earlier one."""
+    at = body.step if body and step is None else step
+    origin = _origin(session.owner, retry_key, session.id, repr(at))
+    return view(app.db, app.sessions.fork(origin, session, at))
+
+
+@router.post("/{id}/share")
+def share(session: Own, app: App) -> Share:
+    """The view-only link, which stays the same until it is revoked."""
+    token = app.sessions.share(session)
+    return Share(token=token, url=f"/#session={session.id}&share={token}")
+
+
+@router.delete("/{id}/share", status_code=204)
+def revoke(session: Own, app: App) -> None:
+    """Revoke the link and disconnect its spectators."""
+    app.sessions.revoke(session)
+
+
+def step_url(session: Session, step_id: str, file: str) -> str:
+    return f"/sessions/{session.id}/steps/{step_id}/{file}"
+
+
+def view(db: Database, session: Session) -> SessionView:
+    if views := _views(db, [session]):
+        return views[0]
+    raise NotFound(jobs.NO_SESSION)
+
+
+def _views(db: Database, sessions: Sequence[Session]) -> list[SessionView]:
+    ids = [session.id for session in sessions]
+    heads, shares = db.some(HEADS, ids), db.some(SHARES, ids)
+    return [
+        SessionView(
+            id=session.id,
+            model=session.model,
+            step=head.step.number,
+            step_id=head.step.id,
+            width=head.setup.camera.width,
+            height=head.setup.camera.height,
+            fps=session.fps,
+            intrinsics=head.setup.camera.intrinsics,
+            pose=head.step.poses[-1].tolist(),
+            prompt=head.step.prompt,
+            settings=head.setup.settings,
+            depth_source=head.setup.depth_source,
+            created=datetime.fromtimestamp(round(session.created), UTC),
+            forked_from=session.forked_from,
+            shared=session.id in shares,
+            frame_url=step_url(session, head.step.id, "frame.png"),
+            depth_url=step_url(session, head.step.id, "depth.npy"),
+            thumbnail_url=step_url(session, head.step.id, "thumbnail.jpg"),
+        )
+        for session in sessions
+        if (head := heads.get(session.id))
+    ]
+
+
+def _origin(owner: str, retry_key: str | None, *request: str | bytes) -> Origin:
+    return Origin(owner, digest(retry_key), digest(*request)) if retry_key else Origin(owner)
+
+
+def _scene(form: NewSession, model: ModelInfo) -> bytes:
+    depth = form.depth.file if form.depth and form.depth.size else None
+    size = model.width, model.height
+    return open_scene(form.image.file, size, depth, form.intrinsics).to_bytes()

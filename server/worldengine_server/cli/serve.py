@@ -1,0 +1,116 @@
+"""`worldengine serve` and `worldengine worker`."""
+
+import os
+import signal
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from worldengine_server.cli import options
+
+DEFAULT_DATA = str(
+    Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "worldengine"
+)
+SLOTS, IDLE_S, HANG_S = 32, 300.0, 180.0
+EMBEDDED_DRAIN_S = 2.0
+
+
+def _limit(text: str) -> Any:
+    return Option(help=text, min=0, rich_help_panel="Limits")
+
+
+def _worker(text: str, least: float = 0) -> Any:
+    return Option(help=text, min=least, rich_help_panel="Worker")
+
+
+Data = Annotated[str, Option(help="Where video and snapshots go: a folder or an fsspec URL.")]
+Slots = Annotated[int, _worker("Sessions of one model in memory at once, if that many fit.", 1)]
+Idle = Annotated[float, _worker("Free an idle session's memory after this long.")]
+Hang = Annotated[float, _worker("Exit if a step makes no progress for this long.", 1)]
+
+
+def serve(
+    host: Annotated[str, Option(help="Any address but loopback needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535)] = 8000,
+    model: options.Models = None,
+    redis: Annotated[str | None, Option(help="Join this pool, and run no worker.")] = None,
+    data: Data = DEFAULT_DATA,
+    api_key: Annotated[list[str] | None, Option(help="May be repeated.")] = None,
+    max_sessions: Annotated[int, _limit("Sessions for each key.")] = 1000,
+    max_viewers: Annotated[int, _limit("Open streams for each key, on each replica.")] = 500,
+    max_rate: Annotated[float, _limit("Calls a second for each key, on each replica.")] = 500,
+    max_minutes: Annotated[float, _limit("Video that one session may make.")] = 120,
+    max_gigabytes: Annotated[float, _limit("Video that one session may store.")] = 4,
+    expire_days: Annotated[float, _limit("Delete a session that is unused this long.")] = 30,
+    slots: Slots = SLOTS,
+    idle_seconds: Idle = IDLE_S,
+    hang_seconds: Hang = HANG_S,
+    device: options.Device = None,
+    size: options.Size = None,
+    weights: options.Weights = None,
+    depth_model: options.DepthModel = None,
+    eager: options.Eager = False,
+    turbo: options.Turbo = None,
+) -> None:
+    """Serve the page and the API. Without --redis, also run a worker and use SQLite."""
+    from worldengine.registry import resolve
+    from worldengine.settings import Options, validated
+    from worldengine_server.logs import log_as_json
+    from worldengine_server.state.database import Database
+    from worldengine_server.worker.config import WorkerConfig
+    from worldengine_server.worker.process import embedded_worker
+
+    log_as_json()
+    engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
+    validated(Options, engine)
+    models = [] if redis else [resolve(name) for name in model or ()]
+    config = WorkerConfig(
+        redis, data, models, engine, slots, idle_seconds, hang_seconds, EMBEDDED_DRAIN_S
+    )
+    db = Database.open(redis, data)
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with nullcontext() if redis else embedded_worker(config):
+        # Imported only now, so that the worker starts up meanwhile.
+        from worldengine_server.api.app import run_api
+        from worldengine_server.state.sessions import Limits
+
+        limits = Limits(
+            max_sessions, max_viewers, max_rate, max_minutes, max_gigabytes, expire_days
+        )
+        run_api(db, host, port, api_key or [], limits)
+
+
+def worker(
+    redis: Annotated[str, Option(help="The pool's Redis, like redis://localhost:6379.")],
+    model: options.Models = None,
+    data: Data = DEFAULT_DATA,
+    slots: Slots = SLOTS,
+    idle_seconds: Idle = IDLE_S,
+    hang_seconds: Hang = HANG_S,
+    drain_seconds: Annotated[float, _worker("Time to hand over sessions after SIGTERM.")] = 25,
+    health_port: Annotated[int | None, _worker("Answer /healthz and /readyz here.", 1)] = None,
+    health_host: Annotated[str, Option(rich_help_panel="Worker")] = "127.0.0.1",
+    device: options.Device = None,
+    size: options.Size = None,
+    weights: options.Weights = None,
+    depth_model: options.DepthModel = None,
+    eager: options.Eager = False,
+    turbo: options.Turbo = None,
+) -> None:
+    """Run models for the API replicas that share this Redis and data. One for each GPU."""
+    from worldengine.registry import resolve
+    from worldengine_server.worker.config import WorkerConfig
+    from worldengine_server.worker.process import run_worker
+
+    engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
+    models = [resolve(name) for name in model or ()]
+    health = (health_host, health_port) if health_port else None
+    run_worker(
+        WorkerConfig(
+            redis, data, models, engine, slots, idle_seconds, hang_seconds, drain_seconds, health
+        )
+    )

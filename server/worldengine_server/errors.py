@@ -1,0 +1,77 @@
+"""The service's own errors, and the one table that gives every error its HTTP status."""
+
+from worldengine.errors import InvalidInput, WorldEngineError
+
+
+class Unauthorized(WorldEngineError):
+    code = "unauthorized"
+
+
+class Forbidden(WorldEngineError):
+    code = "forbidden"
+
+
+class NotFound(WorldEngineError):
+    code = "not_found"
+
+
+class Undone(WorldEngineError):
+    code = "undone"
+
+
+class NothingToUndo(WorldEngineError):
+    code = "nothing_to_undo"
+
+
+class LimitReached(WorldEngineError):
+    """Waiting will not help."""
+
+    code = "limit_reached"
+
+
+class Quarantined(WorldEngineError):
+    code = "quarantined"
+
+
+class OutOfReach(WorldEngineError):
+    """The snapshot that the step would be replayed from is gone."""
+
+    code = "out_of_reach"
+
+
+class IdempotencyMismatch(InvalidInput):
+    code = "idempotency_mismatch"
+
+
+class RateLimited(WorldEngineError):
+    code = "rate_limited"
+
+
+class StoreUnavailable(WorldEngineError):
+    """A write that raised this may or may not have been applied."""
+
+    code = "store_unavailable"
+
+
+STATUS = {
+    "unauthorized": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "undone": 409,
+    "nothing_to_undo": 409,
+    "limit_reached": 409,
+    "quarantined": 409,
+    "checkpoint_mismatch": 409,
+    "unreadable_snapshot": 409,
+    "out_of_reach": 410,
+    "too_large": 413,
+    "invalid_input": 422,
+    "idempotency_mismatch": 422,
+    "at_capacity": 429,
+    "rate_limited": 429,
+    "step_failed": 500,
+    "internal": 500,
+    "model_unavailable": 503,
+    "store_unavailable": 503,
+    "disk_full": 507,
+}

@@ -1,0 +1,98 @@
+"""Typed tables and atomic changes over a store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from secrets import token_hex
+from typing import Generic, Self, TypeVar
+
+from pydantic import TypeAdapter
+
+from worldengine_server.stores import open_store
+from worldengine_server.stores.base import Batch, Store
+from worldengine_server.stores.blobs import Blobs
+
+T = TypeVar("T")
+
+
+def new_id() -> str:
+    return token_hex(8)
+
+
+@dataclass(frozen=True)
+class Table(Generic[T]):
+    """Values of one type, kept as JSON."""
+
+    name: str
+    codec: TypeAdapter[T]
+
+    def of(self, owner: str) -> Self:
+        """The table of this kind that belongs to one session, family or key."""
+        return replace(self, name=f"{self.name}:{owner}")
+
+    def encode(self, value: T | None) -> bytes | None:
+        return None if value is None else self.codec.dump_json(value)
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    length: int
+
+    def of(self, owner: str) -> Self:
+        return replace(self, name=f"{self.name}:{owner}")
+
+
+class Change:
+    """Writes that happen together, and only if every expectation holds. None means absent."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._batch = Batch()
+
+    def expect(self, table: Table[T], key: str, value: T | None) -> Self:
+        self._batch.expected.append((table.name, key, table.encode(value)))
+        return self
+
+    def put(self, table: Table[T], key: str, value: T | None) -> Self:
+        self._batch.writes.append((table.name, key, table.encode(value)))
+        return self
+
+    def swap(self, table: Table[T], key: str, before: T | None, after: T | None) -> Self:
+        return self.expect(table, key, before).put(table, key, after)
+
+    def post(self, stream: Stream, data: bytes) -> Self:
+        self._batch.posts.append((stream.name, stream.length, data))
+        return self
+
+    def drop(self, whole: Table[T] | Stream) -> Self:
+        self._batch.drops.append(whole.name)
+        return self
+
+    def apply(self) -> bool:
+        return self._store.apply(self._batch)
+
+
+@dataclass(frozen=True)
+class Database:
+    store: Store
+    blobs: Blobs
+
+    @classmethod
+    def open(cls, redis_url: str | None, data: str) -> Self:
+        return cls(open_store(redis_url, data), Blobs(data))
+
+    def get(self, table: Table[T], key: str) -> T | None:
+        return self.some(table, [key]).get(key)
+
+    def some(self, table: Table[T], keys: Sequence[str]) -> dict[str, T]:
+        found = zip(keys, self.store.get(table.name, keys), strict=True)
+        return {key: table.codec.validate_json(data) for key, data in found if data is not None}
+
+    def all(self, table: Table[T]) -> dict[str, T]:
+        return {k: table.codec.validate_json(v) for k, v in self.store.items(table.name).items()}
+
+    def change(self) -> Change:
+        return Change(self.store)
+
+    def now(self) -> float:
+        return self.store.now()

@@ -1,0 +1,92 @@
+"""A session's past: lines of steps, and the snapshots that they are replayed from."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+
+from worldengine.snapshot import Snapshot
+from worldengine_server.errors import NotFound, OutOfReach
+from worldengine_server.state.database import Database
+from worldengine_server.state.records import SNAPSHOTS, STEPS, Manifest, Session, StepRecord
+
+KEPT_SNAPSHOTS = 12
+"""Besides the photo's, and the one that undoing the last act needs."""
+
+_LONGEST_WALK = 500
+
+
+def lineage(db: Database, session: Session, last: StepRecord, first: int) -> list[StepRecord]:
+    """The steps from number `first` to `last`."""
+    table = STEPS.of(session.family)
+    loaded = db.all(table) if last.number - first > _LONGEST_WALK else {}
+    line = [last]
+    while line[-1].number > first and (parent := line[-1].parent):
+        line.append(loaded.get(parent) or read_step(db, session, parent))
+    return line[::-1]
+
+
+def act_steps(db: Database, session: Session, last: StepRecord) -> list[StepRecord]:
+    """The steps of `last`'s act, up to and with it."""
+    return lineage(db, session, last, last.act.start_number + 1 if last.act else 0)
+
+
+def read_step(db: Database, session: Session, step_id: str) -> StepRecord:
+    if step := db.get(STEPS.of(session.family), step_id):
+        return step
+    raise NotFound("This session has no such step.")
+
+
+def find_step(db: Database, session: Session, step_id: str) -> StepRecord:
+    """A step that a caller names: the session's own or one it inherited, never a sibling's."""
+    step = read_step(db, session, step_id)
+    if step.session == session.id:
+        return step
+    if session.origin:
+        origin = read_step(db, session, session.origin)
+        if lineage(db, session, origin, step.number)[0].id == step.id:
+            return step
+    raise NotFound("This session has no such step.")
+
+
+def snapshot_for(db: Database, session: Session, step: StepRecord) -> Manifest:
+    if manifest := db.get(SNAPSHOTS.of(session.id), step.base):
+        return manifest
+    raise OutOfReach(
+        f"Step {step.number} is too far back to rebuild. Choose a later one, or step 0. "
+        "Its video is still there."
+    )
+
+
+def load_snapshot(db: Database, session: Session, manifest: Manifest) -> Snapshot:
+    return {part: db.blobs.get(f"{session.id}/{file}") for part, file in manifest.files.items()}
+
+
+def save_snapshot(
+    db: Database, step: StepRecord, snapshot: Snapshot, stored: Mapping[str, Manifest]
+) -> Manifest:
+    """Write the parts that no stored snapshot has.
+
+    A new file's name ends in its step's id, so a name that has been let go never comes back,
+    and removing it is safe however late that happens.
+    """
+    by_digest = {file.partition("-")[0]: file for file in files_of(stored)}
+    files = {}
+    for part, data in snapshot.items():
+        digest = sha256(data).hexdigest()[:32]
+        if digest not in by_digest:
+            by_digest[digest] = f"{digest}-{step.id}"
+            db.blobs.put(f"{step.session}/{by_digest[digest]}", data)
+        files[part] = by_digest[digest]
+    return Manifest(step.number, db.now(), files)
+
+
+def worth_keeping(snapshots: Mapping[str, Manifest], act_base: str) -> dict[str, Manifest]:
+    newest = sorted(snapshots, key=lambda step: snapshots[step].taken)[-KEPT_SNAPSHOTS:]
+    return {
+        step: manifest
+        for step, manifest in snapshots.items()
+        if step in newest or step == act_base or manifest.number == 0
+    }
+
+
+def files_of(snapshots: Mapping[str, Manifest]) -> set[str]:
+    return {file for manifest in snapshots.values() for file in manifest.files.values()}

@@ -1,0 +1,186 @@
+"""Asking workers for things: queued jobs, live controls, and admission to the pool."""
+
+from dataclasses import replace
+
+from worldengine.errors import AtCapacity, WorldEngineError
+from worldengine_server.errors import IdempotencyMismatch, LimitReached, NotFound, Quarantined
+from worldengine_server.schemas import Problem
+from worldengine_server.state.database import Change, Database
+from worldengine_server.state.records import (
+    BELL,
+    CONTROLS,
+    FINISHED,
+    HEADS,
+    JOBS,
+    LEASES,
+    OUTCOMES,
+    POOL,
+    SESSIONS,
+    STRIKES,
+    WORKERS,
+    Head,
+    Job,
+    Lease,
+    Outcome,
+    Session,
+    Steering,
+)
+from worldengine_server.state.scheduler import Pool
+
+MAX_QUEUED = 64
+MAX_STRIKES = 3
+SEAT_KEPT_S = 5.0
+"""How long after its last control a live session keeps its seat, or its place in the queue."""
+
+NO_SESSION = "There is no such session. It may have been deleted, or have expired."
+
+
+def read_pool(db: Database) -> Pool:
+    now = db.now()
+    workers = {name: status for name, status in db.all(WORKERS).items() if status.expires > now}
+    return Pool(now, db.all(LEASES), workers)
+
+
+def admit(db: Database, model: str) -> None:
+    """Refuse a newcomer unless a slot is free, or held by a session that is doing nothing."""
+    pool = read_pool(db)
+    slots = pool.slots(model)
+    leases = {session: lease for session, lease in pool.leases.items() if lease.model == model}
+    taken = len(leases)
+    for session, lease in leases.items():
+        if taken < slots:
+            break
+        taken -= not busy(db, session, lease)
+    if 0 < slots <= taken:
+        raise AtCapacity(f"Every worker for {model} is busy. Try again in a moment.")
+
+
+def busy(db: Database, session_id: str, lease: Lease) -> bool:
+    return lease.live(db.now()) or bool(db.store.items(JOBS.of(session_id).name))
+
+
+def check_room(session: Session, head: Head) -> None:
+    if head.frames_made >= session.max_frames:
+        limit = f"{session.max_frames / session.fps / 60:.3g} minutes"
+    elif head.bytes_made >= session.max_bytes:
+        limit = f"{session.max_bytes / 1e9:.3g} GB"
+    else:
+        return
+    raise LimitReached(
+        f"This session has made its {limit} of video. Its exports still work; "
+        "fork an earlier step or start a new session to go on."
+    )
+
+
+def check_strikes(strikes: int | None) -> None:
+    if (strikes or 0) > MAX_STRIKES:
+        raise Quarantined(
+            f"This session crashed {MAX_STRIKES} workers in a row and will not run again. "
+            "Its video and trajectory can still be exported."
+        )
+
+
+def submit(db: Database, session: Session, job: Job) -> None:
+    """Queue a job, unless one with its id is queued or has had any effect."""
+    jobs, outcomes = JOBS.of(session.id), OUTCOMES.of(session.id)
+    while True:
+        lease = db.get(LEASES, session.id)
+        queued = db.store.items(jobs.name)
+        outcome = db.get(outcomes, job.id)
+        if earlier := outcome or (db.get(jobs, job.id) if job.id in queued else None):
+            if earlier.fingerprint != job.fingerprint:
+                raise IdempotencyMismatch("This Idempotency-Key was used for another request.")
+            if not (outcome and _worth_retrying(outcome)):
+                return
+        if len(queued) >= MAX_QUEUED:
+            raise AtCapacity(f"This session has {MAX_QUEUED} calls waiting. Let some finish.")
+        check_strikes(db.get(STRIKES, session.id))
+        if job.kind == "act" and (head := db.get(HEADS, session.id)):
+            check_room(session, head)
+        if lease is None:
+            admit(db, session.model)
+        now = db.now()
+        asked = max(now, lease.asked + 1e-6) if lease else now
+        change = enqueue(db.change(), session, replace(job, queued=asked), lease)
+        change.swap(outcomes, job.id, outcome, None).expect(SESSIONS, session.id, session)
+        if change.apply():
+            return
+        check_exists(db, session)
+
+
+def enqueue(change: Change, session: Session, job: Job, lease: Lease | None) -> Change:
+    wanted = replace(lease or Lease(session.model, job.queued), asked=job.queued)
+    change.swap(JOBS.of(session.id), job.id, None, job).swap(LEASES, session.id, lease, wanted)
+    return ring(change, session.id, lease)
+
+
+def finish(change: Change, session: Session, job: Job, outcome: Outcome) -> Change:
+    change.swap(JOBS.of(session.id), job.id, job, None)
+    if job.kind != "warm":
+        change.put(OUTCOMES.of(session.id), job.id, outcome).post(FINISHED, job.id.encode())
+    return change
+
+
+def failure(job: Job, head: Head | None, error: WorldEngineError) -> Outcome:
+    last = head.step.id if head and steps_done(job, head) else None
+    return Outcome(job.fingerprint, last, Problem.of(error))
+
+
+def steps_done(job: Job, head: Head) -> int:
+    """The head alone records an act's progress, so a step and its count commit as one."""
+    act = head.step.act
+    return head.step.number - act.start_number if act and act.id == job.id else 0
+
+
+def withdraw(db: Database, session: Session, job_id: str, error: WorldEngineError) -> None:
+    while job := db.get(JOBS.of(session.id), job_id):
+        head = db.get(HEADS, session.id)
+        change = finish(db.change(), session, job, failure(job, head, error))
+        change.expect(HEADS, session.id, head)
+        ring(change, session.id, db.get(LEASES, session.id)).apply()
+
+
+def drive(db: Database, session: Session, steering: Steering) -> None:
+    """Replace the session's control, and get or keep a live seat for it."""
+    while True:
+        now, lease = db.now(), db.get(LEASES, session.id)
+        change = db.change().expect(SESSIONS, session.id, session)
+        change.put(CONTROLS, session.id, replace(steering, sent=now))
+        if lease is None or not lease.live(now):
+            check_strikes(db.get(STRIKES, session.id))
+            fresh = replace(lease, since=now, seated=False) if lease else Lease(session.model, now)
+            change.swap(LEASES, session.id, lease, replace(fresh, live_until=now + SEAT_KEPT_S))
+            change.post(POOL, b"")
+        elif lease.live_until < now + SEAT_KEPT_S - 1:
+            change.swap(LEASES, session.id, lease, replace(lease, live_until=now + SEAT_KEPT_S))
+        if lease and lease.worker:
+            ring(change, session.id, lease)
+        if change.apply():
+            return
+        check_exists(db, session)
+
+
+def let_go(db: Database, session: Session, viewer: str) -> None:
+    """Give up a departed viewer's control and seat."""
+    while (steering := db.get(CONTROLS, session.id)) and steering.viewer == viewer:
+        change = db.change().swap(CONTROLS, session.id, steering, None)
+        if lease := db.get(LEASES, session.id):
+            rest = replace(lease, live_until=0) if lease.worker or lease.asked else None
+            ring(change.swap(LEASES, session.id, lease, rest), session.id, lease).post(POOL, b"")
+        change.apply()
+
+
+def ring(change: Change, session_id: str, lease: Lease | None) -> Change:
+    if lease and lease.worker:
+        return change.post(BELL.of(lease.worker), session_id.encode())
+    return change.post(POOL, b"")
+
+
+def check_exists(db: Database, session: Session) -> None:
+    if db.get(SESSIONS, session.id) is None:
+        raise NotFound(NO_SESSION)
+
+
+def _worth_retrying(outcome: Outcome) -> bool:
+    """It failed before its first step, for a reason that may pass."""
+    return not outcome.step and outcome.problem is not None and outcome.problem.status >= 429

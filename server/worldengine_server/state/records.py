@@ -1,0 +1,238 @@
+"""Everything that the store holds. Times are Unix seconds by the store's clock."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from pydantic import ConfigDict, TypeAdapter
+
+from worldengine.actions import Action
+from worldengine.arrays import Pose
+from worldengine.camera import Camera
+from worldengine.settings import Settings
+from worldengine.steering import Control
+from worldengine_server.schemas import Loading, ModelInfo, Problem
+from worldengine_server.state.database import Stream, Table
+
+
+@dataclass(frozen=True)
+class Session:
+    """Never changes, so to expect it is to expect that the session exists."""
+
+    id: str
+    owner: str
+    family: str
+    """A session and its forks keep their steps in one table."""
+    model: str
+    fps: int
+    created: float
+    max_frames: int
+    max_bytes: int
+    forked_from: str | None = None
+    origin: str | None = None
+    """The step that a fork started at."""
+    retry_key: str | None = None
+    fingerprint: str = ""
+    """Of the request that made it."""
+
+
+@dataclass(frozen=True)
+class Act:
+    id: str
+    start: str
+    """The step before the act's first."""
+    start_number: int
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """Never changes. With its snapshot, a line of these is enough to rebuild a world."""
+
+    __pydantic_config__ = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    id: str
+    session: str
+    """The one that made it."""
+    parent: str | None
+    act: Act | None
+    number: int
+    frames: int
+    """From the photo to the end of this step."""
+    packed_poses: bytes
+    prompt: str
+    base: str
+    """The nearest step, this one or earlier, that was given a snapshot."""
+    mapped: str
+    """Likewise, the nearest whose blob holds points for the minimap."""
+    timings: dict[str, float]
+
+    @property
+    def poses(self) -> Pose:
+        return np.frombuffer(self.packed_poses, "<f8").reshape(-1, 4, 4).copy()
+
+    @property
+    def blob(self) -> str:
+        return f"{self.session}/step-{self.id}"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the worker settled when it started the world."""
+
+    camera: Camera
+    settings: Settings
+    depth_source: str
+    root: str
+    """The id of step 0."""
+
+
+@dataclass(frozen=True)
+class Head:
+    setup: Setup
+    step: StepRecord
+    epoch: int = 0
+    """Counts undos, so that work from before one cannot land after it."""
+    frames_made: int = 0
+    bytes_made: int = 0
+    """Both count undone steps too, as those stay stored."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A snapshot: the file that holds each of its parts, in the session's folder."""
+
+    number: int
+    taken: float
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Work for whichever worker holds the session."""
+
+    id: str
+    kind: Literal["start", "act", "warm", "frame", "depth", "cloud"]
+    queued: float = 0
+    fingerprint: str = ""
+    settings: Settings | None = None
+    action: Action | None = None
+    prompt: str | None = None
+    step: str | None = None
+    index: int = -1
+
+    def answer(self, session: Session) -> str:
+        """The blob that takes a frame, a depth map or a cloud from the worker to the API."""
+        return f"{session.id}/answer-{self.id}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fingerprint: str
+    step: str | None = None
+    """The last that the job committed."""
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Steering:
+    """The newest live control."""
+
+    control: Control
+    prompt: str | None
+    epoch: int
+    viewer: str
+    sent: float
+
+
+@dataclass(frozen=True)
+class Lease:
+    """Exists while a session has a worker or waits for one."""
+
+    model: str
+    since: float
+    """When it began to wait."""
+    worker: str | None = None
+    asked: float = 0
+    """When a job was last queued. Changing it keeps an idle worker from letting go."""
+    live_until: float = 0
+    seated: bool = False
+    """Whether the worker has set aside the time to keep up a live frame rate."""
+
+    def live(self, now: float) -> bool:
+        return self.live_until > now
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One worker's state of one model."""
+
+    info: ModelInfo
+    slots: int = 0
+
+    @property
+    def pace(self) -> float:
+        """The share of the worker's time that a live session takes."""
+        return 1 / self.info.realtime if self.info.realtime else 0.5
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """A worker's leases hold until `expires`, which each heartbeat moves on."""
+
+    expires: float
+    offers: dict[str, Offer]
+    note: str = ""
+    draining: bool = False
+    rebuilding: tuple[str, ...] = ()
+    stages: tuple[tuple[str, str, int, float], ...] = ()
+    """Model, stage, count and seconds."""
+    events: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class ViewerStatus:
+    state: Literal["ready", "loading", "queued", "rebuilding", "reconnecting"]
+    place: int | None = None
+    progress: Loading | None = None
+
+
+_TEXT, _TIME = TypeAdapter(str), TypeAdapter(float)
+
+# By session id.
+SESSIONS = Table("sessions", TypeAdapter(Session))
+HEADS = Table("heads", TypeAdapter(Head))
+USED = Table("used", _TIME)
+SHARES = Table("shares", _TEXT)
+LEASES = Table("leases", TypeAdapter(Lease))
+FENCES = Table("fences", _TEXT)
+"""A token that is new with each claim, and that every write of a worker expects."""
+STRIKES = Table("strikes", TypeAdapter(int))
+"""Workers lost in a row while they held the session. A running retry is counted in advance."""
+CONTROLS = Table("controls", TypeAdapter(Steering))
+INSPECTED_UNTIL = Table("inspected", _TIME)
+TRASH = Table("trash", TypeAdapter(tuple[str, float]))
+"""The family, and when to sweep if nobody has by then."""
+
+# One of each for a session.
+JOBS = Table("jobs", TypeAdapter(Job))
+OUTCOMES = Table("outcomes", TypeAdapter(Outcome))
+SNAPSHOTS = Table("snapshots", TypeAdapter(Manifest))
+LIVE = Stream("live", 8)
+
+# One of each for a family.
+STEPS = Table("steps", TypeAdapter(StepRecord))
+MEMBERS = Table("members", _TEXT)
+"""Each living session's origin."""
+
+# One of each for a key.
+OWNED = Table("owned", _TIME)
+RETRIES = Table("retries", _TEXT)
+
+WORKERS = Table("workers", TypeAdapter(WorkerStatus))
+META = Table("meta", _TEXT)
+BELL = Stream("bell", 256)
+"""One for each worker: the ids of its sessions that have news."""
+POOL = Stream("pool", 1)
+"""Tells every worker to look at the leases."""
+FINISHED = Stream("finished", 256)
+"""The ids of jobs, for the API replicas that wait on them."""

@@ -1,0 +1,157 @@
+"""Which worker gets a session, and whose turn it is on a worker. Pure: no store, no clock."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from worldengine_server.schemas import ModelInfo
+from worldengine_server.state.records import Lease, ViewerStatus, WorkerStatus
+
+BATCH_STARVES_S = 2.0
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The leases and the living workers at one moment."""
+
+    now: float
+    leases: Mapping[str, Lease]
+    workers: Mapping[str, WorkerStatus]
+
+    def models(self) -> dict[str, ModelInfo]:
+        """Each model as the worker that is furthest along with it reports it."""
+        rank = {"ready": 0, "loading": 1, "failed": 2}
+        best: dict[str, ModelInfo] = {}
+        for worker in self._open_workers().values():
+            for name, offer in worker.offers.items():
+                if name not in best or rank[offer.info.state] < rank[best[name].state]:
+                    best[name] = offer.info
+        return best
+
+    def slots(self, model: str) -> int:
+        return sum(
+            w.offers[model].slots for w in self._open_workers().values() if model in w.offers
+        )
+
+    def held(self, lease: Lease) -> bool:
+        return lease.worker in self.workers
+
+    def waiting(self) -> list[str]:
+        """Sessions without a worker or without a live seat: live ones first, then by age."""
+
+        def turn(session: str) -> tuple[bool, float, str]:
+            return not self.leases[session].live(self.now), self.leases[session].since, session
+
+        return sorted((s for s, lease in self.leases.items() if not self._served(lease)), key=turn)
+
+    def placements(self) -> dict[str, Lease]:
+        """The new lease of each waiting session that fits somewhere.
+
+        Every worker works this out for itself, and claims the sessions that fall to it.
+        """
+        load = _Load(self)
+        placed = {}
+        for session in self.waiting():
+            lease = self.leases[session]
+            roomy = [name for name in self._open_workers() if load.has_slot(name, lease)]
+            seats = [n for n in roomy if lease.live(self.now) and load.has_seat(n, lease.model)]
+            if seats or (roomy and not self.held(lease)):
+                name = lease.worker if lease.worker in seats else min(seats or roomy, key=load.rank)
+                placed[session] = replace(lease, worker=name, seated=bool(seats))
+                load.move(lease, placed[session])
+        return placed
+
+    def status(self, session: str, model: str) -> ViewerStatus:
+        lease, info = self.leases.get(session), self.models().get(model)
+        worker = self.workers.get(lease.worker or "") if lease else None
+        if lease and worker and self._served(lease):
+            return ViewerStatus("rebuilding" if session in worker.rebuilding else "ready")
+        if info and info.state == "loading":
+            return ViewerStatus("loading", progress=info.progress)
+        if not info or info.state == "failed":
+            return ViewerStatus("reconnecting")
+        placed = self.placements() if lease else {}
+        if not lease or session in placed:
+            return ViewerStatus(
+                "reconnecting" if lease and lease.worker and not worker else "ready"
+            )
+        queue = [s for s in self.waiting() if self.leases[s].model == model and s not in placed]
+        return ViewerStatus("queued", place=queue.index(session) + 1)
+
+    def _served(self, lease: Lease) -> bool:
+        return self.held(lease) and (lease.seated or not lease.live(self.now))
+
+    def _open_workers(self) -> dict[str, WorkerStatus]:
+        return {name: w for name, w in sorted(self.workers.items()) if not w.draining}
+
+
+class _Load:
+    """The slots and the live time in use on each worker."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._slots: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+        self._pace: defaultdict[str | None, float] = defaultdict(float)
+        for lease in pool.leases.values():
+            self._count(lease, 1)
+
+    def has_slot(self, worker: str, lease: Lease) -> bool:
+        offer = self._pool.workers[worker].offers.get(lease.model)
+        if offer is None:
+            return False
+        return lease.worker == worker or self._slots[worker][lease.model] < offer.slots
+
+    def has_seat(self, worker: str, model: str) -> bool:
+        """The first live session always has one, however slow its model."""
+        taken = self._pace[worker]
+        return not taken or taken + self._pool.workers[worker].offers[model].pace <= 1
+
+    def rank(self, worker: str) -> tuple[float, int]:
+        return self._pace[worker], self._slots[worker].total()
+
+    def move(self, before: Lease, after: Lease) -> None:
+        self._count(before, -1)
+        self._count(after, 1)
+
+    def _count(self, lease: Lease, sign: int) -> None:
+        if worker := self._pool.workers.get(lease.worker or ""):
+            self._slots[lease.worker][lease.model] += sign
+            if lease.seated and lease.live(self._pool.now):
+                self._pace[lease.worker] += sign * worker.offers[lease.model].pace
+
+
+class Turns:
+    """Live sessions go first, and among equals the one that has had the least time."""
+
+    def __init__(self) -> None:
+        # For live and for batch: the seconds that each session is ahead of the last one picked.
+        # Time spent away earns no credit, or a newcomer would shut the others out.
+        self._ahead: dict[bool, dict[str, float]] = {True: {}, False: {}}
+        self._batch_served = 0.0
+
+    def pick(self, ready: Mapping[str, bool], now: float) -> str | None:
+        """`ready` says of each session that could run whether it is live."""
+        if all(ready.values()):
+            self._batch_served = now
+        live = any(ready.values()) and now - self._batch_served < BATCH_STARVES_S
+        ahead = self._ahead[live]
+        chosen = min(
+            (s for s in ready if ready[s] == live), key=lambda s: ahead.get(s, 0), default=None
+        )
+        level = ahead.get(chosen or "", 0)
+        self._ahead[live] = {s: seconds - level for s, seconds in ahead.items() if seconds > level}
+        return chosen
+
+    def charge(self, session: str, live: bool, seconds: float, now: float) -> None:
+        self._ahead[live][session] = seconds
+        if not live:
+            self._batch_served = now
+
+
+def live_lead(step_seconds: float, cost_s: float, contended: bool) -> float:
+    """How long before the viewer runs out of video the next live step should start.
+
+    The later it starts, the newer the control that it answers. With others on the worker it
+    may have to wait, so it takes the whole step that it is allowed.
+    """
+    return step_seconds if contended else min(step_seconds, 1.5 * cost_s + 0.05)

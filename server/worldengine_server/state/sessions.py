@@ -1,0 +1,231 @@
+"""A session's life: create, find, undo, fork and share. `cleanup` ends it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from secrets import token_urlsafe
+from threading import Lock
+
+from worldengine.errors import InvalidInput
+from worldengine_server import messages
+from worldengine_server.errors import (
+    IdempotencyMismatch,
+    LimitReached,
+    NotFound,
+    NothingToUndo,
+    Undone,
+)
+from worldengine_server.state import cleanup, history, jobs
+from worldengine_server.state.database import Change, Database, new_id
+from worldengine_server.state.records import (
+    CONTROLS,
+    HEADS,
+    JOBS,
+    LEASES,
+    LIVE,
+    MEMBERS,
+    OWNED,
+    RETRIES,
+    SESSIONS,
+    SHARES,
+    SNAPSHOTS,
+    STRIKES,
+    TRASH,
+    USED,
+    Head,
+    Job,
+    Session,
+    StepRecord,
+)
+
+_STAGING_S = 600
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The first three are for each key, the others for each session."""
+
+    sessions: int
+    viewers: int
+    rate: float
+    minutes: float
+    gigabytes: float
+    expire_days: float
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who asks for a new session, and how to know the same request again."""
+
+    owner: str
+    retry_key: str | None = None
+    fingerprint: str = ""
+
+
+class Sessions:
+    def __init__(self, db: Database, limits: Limits) -> None:
+        self._db = db
+        self._limits = limits
+        self._registering = Lock()
+
+    def find(self, owner: str, session_id: str) -> Session:
+        session = self._db.get(SESSIONS, session_id)
+        if session is None or session.owner != owner:
+            raise NotFound(jobs.NO_SESSION)
+        return session
+
+    def touch(self, session: Session) -> None:
+        """Put off the session's expiry."""
+        now, used = self._db.now(), self._db.get(USED, session.id)
+        if used and now - used > min(60, self._limits.expire_days * 86400 / 10):
+            self._db.change().swap(USED, session.id, used, now).apply()
+
+    def head(self, session: Session) -> Head:
+        if head := self._db.get(HEADS, session.id):
+            return head
+        raise NotFound(jobs.NO_SESSION)
+
+    def recent(self, owner: str) -> list[str]:
+        used = self._db.some(USED, list(self._db.store.items(OWNED.of(owner).name)))
+        return sorted(used, key=used.__getitem__, reverse=True)
+
+    def earlier(self, origin: Origin) -> Session | None:
+        """The session that this same request has already made."""
+        session_id = origin.retry_key and self._db.get(RETRIES.of(origin.owner), origin.retry_key)
+        session = self._db.get(SESSIONS, session_id) if session_id else None
+        if session and session.fingerprint != origin.fingerprint:
+            raise IdempotencyMismatch("This Idempotency-Key was used for another request.")
+        return session
+
+    def create(self, origin: Origin, model: str, fps: int, scene: bytes, start: Job) -> Session:
+        """The session has no head until a worker has done the job, which takes its id."""
+        session = self._new(origin, model, fps)
+
+        def stage(change: Change) -> None:
+            jobs.admit(self._db, model)
+            self._db.blobs.put(f"{session.id}/scene", scene)
+            job = replace(start, id=session.id, queued=session.created)
+            jobs.enqueue(change, session, job, None)
+
+        return self._register(origin, session, stage)
+
+    def fork(self, origin: Origin, parent: Session, at: int | str | None) -> Session:
+        db, head = self._db, self.head(parent)
+        jobs.check_strikes(db.get(STRIKES, parent.id))
+        step = head.step if at is None else self._locate(parent, head, at)
+        session = replace(
+            self._new(origin, parent.model, parent.fps),
+            family=parent.family,
+            forked_from=parent.id,
+            origin=step.id,
+        )
+
+        def stage(change: Change) -> None:
+            jobs.check_exists(db, parent)
+            history.snapshot_for(db, parent, step)
+            stored = db.all(SNAPSHOTS.of(parent.id))
+            inherited = {k: found for k, found in stored.items() if found.number <= step.number}
+            for step_id, manifest in inherited.items():
+                change.expect(SNAPSHOTS.of(parent.id), step_id, manifest)
+                change.put(SNAPSHOTS.of(session.id), step_id, manifest)
+            change.expect(SESSIONS, parent.id, parent)
+            change.put(HEADS, session.id, Head(head.setup, step, frames_made=step.frames))
+            try:
+                for file in history.files_of(inherited):
+                    db.blobs.copy(f"{parent.id}/{file}", f"{session.id}/{file}")
+            except FileNotFoundError:
+                if db.all(SNAPSHOTS.of(parent.id)) == stored:
+                    raise
+
+        return self._register(origin, session, stage)
+
+    def undo(self, session: Session, to: int | str | None) -> Head:
+        db = self._db
+        while True:
+            head = self.head(session)
+            acts = [job for job in db.all(JOBS.of(session.id)).values() if job.kind == "act"]
+            if to is not None:
+                step = self._locate(session, head, to)
+            elif acts and not any(jobs.steps_done(job, head) for job in acts):
+                step = head.step
+            elif head.step.act:
+                step = history.read_step(db, session, head.step.act.start)
+            else:
+                raise NothingToUndo("This session is at its photo, so there is nothing to undo.")
+            history.snapshot_for(db, session, step)
+
+            after = replace(head, step=step, epoch=head.epoch + 1)
+            change = db.change().swap(HEADS, session.id, head, after)
+            for job in acts:
+                outcome = jobs.failure(job, head, Undone("An undo cancelled this act."))
+                jobs.finish(change, session, job, outcome)
+            change.put(CONTROLS, session.id, None).put(USED, session.id, db.now())
+            change.post(LIVE.of(session.id), messages.pack(messages.position("reset", after)))
+            if jobs.ring(change, session.id, db.get(LEASES, session.id)).apply():
+                return after
+
+    def share(self, session: Session) -> str:
+        while not (token := self._db.get(SHARES, session.id)):
+            jobs.check_exists(self._db, session)
+            change = self._db.change().expect(SESSIONS, session.id, session)
+            change.swap(SHARES, session.id, None, token_urlsafe(24)).apply()
+        return token
+
+    def revoke(self, session: Session) -> None:
+        change = self._db.change().expect(SESSIONS, session.id, session)
+        change.put(SHARES, session.id, None)
+        change.post(LIVE.of(session.id), messages.pack({"type": "revoked"})).apply()
+
+    def _locate(self, session: Session, head: Head, step: int | str) -> StepRecord:
+        if isinstance(step, str):
+            return history.find_step(self._db, session, step)
+        if step > head.step.number:
+            raise InvalidInput(f"This session is at step {head.step.number}; name one up to that.")
+        if step == 0:
+            return history.read_step(self._db, session, head.setup.root)
+        return history.lineage(self._db, session, head.step, step)[0]
+
+    def _new(self, origin: Origin, model: str, fps: int) -> Session:
+        session_id = new_id()
+        return Session(
+            id=session_id,
+            owner=origin.owner,
+            family=session_id,
+            model=model,
+            fps=fps,
+            created=self._db.now(),
+            max_frames=round(self._limits.minutes * 60 * fps),
+            max_bytes=round(self._limits.gigabytes * 1e9),
+            retry_key=origin.retry_key,
+            fingerprint=origin.fingerprint,
+        )
+
+    def _register(
+        self, origin: Origin, session: Session, stage: Callable[[Change], None]
+    ) -> Session:
+        """Write a session's blobs, then its records. Until then the blobs count as trash."""
+        db = self._db
+        db.change().put(TRASH, session.id, (session.family, db.now() + _STAGING_S)).apply()
+        try:
+            while not (earlier := self.earlier(origin)):
+                change = db.change().put(TRASH, session.id, None)
+                stage(change)
+                change.put(SESSIONS, session.id, session).put(USED, session.id, session.created)
+                change.put(OWNED.of(session.owner), session.id, session.created)
+                change.put(MEMBERS.of(session.family), session.id, session.origin or "")
+                if session.retry_key:
+                    change.swap(RETRIES.of(session.owner), session.retry_key, None, session.id)
+                with self._registering:
+                    self._check_quota(session.owner)
+                    if change.apply():
+                        return session
+                db.blobs.clear(session.id)
+            return earlier
+        finally:
+            if db.get(TRASH, session.id):
+                cleanup.sweep(db, session.id, session.family)
+
+    def _check_quota(self, owner: str) -> None:
+        if len(self._db.store.items(OWNED.of(owner).name)) >= self._limits.sessions:
+            raise LimitReached(
+                f"You have {self._limits.sessions} sessions, which is the limit. Delete one first."
+            )

@@ -1,0 +1,27 @@
+"""Where bytes are kept: Redis or SQLite behind `base.Store`, and `blobs.Blobs` for large ones."""
+
+from worldengine.errors import InvalidInput, UnreadableSnapshot
+from worldengine_server.stores.base import Batch, Store
+from worldengine_server.stores.blobs import Blobs
+
+FORMAT = b"1"
+
+
+def open_store(redis_url: str | None, data: str) -> Store:
+    """Redis if there is a URL, else SQLite in the data folder."""
+    store: Store
+    if redis_url:
+        from worldengine_server.stores.redis import RedisStore
+
+        store = RedisStore(redis_url)
+    elif folder := Blobs(str(data)).folder:
+        from worldengine_server.stores.sqlite import SqliteStore
+
+        store = SqliteStore(folder / "sessions.sqlite")
+    else:
+        raise InvalidInput("Without --redis, --data must be a folder on this machine.")
+
+    store.apply(Batch([("meta", "format", None)], [("meta", "format", FORMAT)]))
+    if store.get("meta", ["format"]) != [FORMAT]:
+        raise UnreadableSnapshot("A later release wrote this store; upgrade worldengine.")
+    return store

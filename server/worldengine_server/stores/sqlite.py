@@ -1,0 +1,100 @@
+"""The embedded store: one SQLite file, shared by the API and its worker process."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Lock
+
+from worldengine.errors import DiskFull
+from worldengine_server.errors import StoreUnavailable
+from worldengine_server.stores.base import Batch, Entry
+
+_SCHEMA = """
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA journal_size_limit = 8000000;
+CREATE TABLE IF NOT EXISTS cells (name TEXT, key TEXT, value BLOB, PRIMARY KEY (name, key));
+CREATE TABLE IF NOT EXISTS entries (cursor INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT, data BLOB);
+CREATE INDEX IF NOT EXISTS entries_by_name ON entries (name);
+"""
+_GET = "SELECT value FROM cells WHERE name = ? AND key = ?"
+_TRIM = """DELETE FROM entries WHERE cursor IN
+    (SELECT cursor FROM entries WHERE name = ? ORDER BY cursor DESC LIMIT -1 OFFSET ?)"""
+_READ = """SELECT name, cursor, data FROM json_each(?) AS wanted
+    CROSS JOIN entries ON name = wanted.key AND cursor > CAST(wanted.value AS INTEGER)
+    ORDER BY cursor"""
+_FASTEST_POLL_S, _SLOWEST_POLL_S = 0.001, 0.02
+
+
+class SqliteStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = Lock()
+        self._last_news = 0.0
+        with self._reached():
+            self._db = sqlite3.connect(path, 10, isolation_level=None, check_same_thread=False)
+            self._db.executescript(_SCHEMA)
+
+    def get(self, table: str, keys: Sequence[str]) -> list[bytes | None]:
+        with self._reached():
+            return [self._value(table, key) for key in keys]
+
+    def items(self, table: str) -> dict[str, bytes]:
+        with self._reached():
+            return dict(self._db.execute("SELECT key, value FROM cells WHERE name = ?", (table,)))
+
+    def apply(self, batch: Batch) -> bool:
+        run = self._db.execute
+        with self._reached(), self._db:
+            run("BEGIN IMMEDIATE")
+            if any(self._value(table, key) != value for table, key, value in batch.expected):
+                return False
+            for table, key, value in batch.writes:
+                if value is None:
+                    run("DELETE FROM cells WHERE name = ? AND key = ?", (table, key))
+                else:
+                    run("REPLACE INTO cells VALUES (?, ?, ?)", (table, key, value))
+            for stream, keep, data in batch.posts:
+                run(_TRIM, (stream, keep - 1))
+                run("INSERT INTO entries (name, data) VALUES (?, ?)", (stream, data))
+            for name in batch.drops:
+                run("DELETE FROM cells WHERE name = ?", (name,))
+                run("DELETE FROM entries WHERE name = ?", (name,))
+            return True
+
+    def read(self, cursors: Mapping[str, str], wait_s: float = 0) -> list[Entry]:
+        deadline = time.monotonic() + wait_s
+        wanted, seen = json.dumps(cursors), None
+        while True:
+            with self._reached():
+                newest = self._db.execute("SELECT seq FROM sqlite_sequence").fetchall()
+                rows = [] if newest == seen else self._db.execute(_READ, (wanted,)).fetchall()
+            now = time.monotonic()
+            if newest != seen and (rows or seen is not None):
+                self._last_news = now
+            if rows or now >= deadline:
+                return [Entry(name, str(cursor), data) for name, cursor, data in rows]
+            seen = newest
+            # SQLite cannot wake another process, so poll: fast while there is traffic.
+            time.sleep(min(max((now - self._last_news) / 200, _FASTEST_POLL_S), _SLOWEST_POLL_S))
+
+    def now(self) -> float:
+        return time.time()
+
+    def _value(self, table: str, key: str) -> bytes | None:
+        rows = self._db.execute(_GET, (table, key)).fetchall()
+        return rows[0][0] if rows else None
+
+    @contextmanager
+    def _reached(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                raise DiskFull(f"The disk that holds {self._path} is full; free some.") from error
+            raise StoreUnavailable(f"Cannot use {self._path}: {error}.") from error

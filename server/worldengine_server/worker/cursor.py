@@ -1,0 +1,128 @@
+"""A session's world in memory, and how to bring it to any stored step."""
+
+import io
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor, Future
+from dataclasses import replace
+from time import perf_counter
+from typing import Any, TypeVar
+
+import numpy as np
+
+from worldengine.arrays import Pose
+from worldengine.inputs.scene import Scene
+from worldengine.memory.ply import to_ply
+from worldengine.video import encode_png
+from worldengine.world import Step, World
+from worldengine_server.state import history
+from worldengine_server.state.records import Job, StepRecord
+from worldengine_server.worker.commit import Claim
+from worldengine_server.worker.models import Models
+
+T = TypeVar("T")
+
+Wait = Future[Any] | float | None
+"""Why a task pauses: for another thread, until a monotonic time, or only to let others run."""
+
+Task = Generator[Wait, None, T]
+
+
+class Cursor:
+    def __init__(self, claim: Claim, models: Models, threads: Executor) -> None:
+        self._db, self._session = claim.db, claim.session
+        self._models = models
+        self._threads = threads
+        self._world: World | None = None
+        self._at: str | None = None
+        self._recent: deque[tuple[str, Step]] = deque(maxlen=2)
+        self.rebuilding = False
+
+    def start(self, job: Job, step_id: str) -> Task[tuple[World, Step]]:
+        """A new world, with its photo as step 0."""
+        self.close()
+        scene = yield from self.offload(self._db.blobs.get, f"{self._session.id}/scene")
+        started = perf_counter()
+        world = self._models.engine.start(
+            Scene.from_bytes(scene),
+            model=self._session.model,
+            prompt=job.prompt or "",
+            **(job.settings.model_dump() if job.settings else {}),
+        )
+        self._world, self._at = world, step_id
+        timings = {"start": perf_counter() - started}
+        pose, prompt = world.pose[None], world.state.prompt
+        return world, Step(0, world.frame[None], pose, world.depth, prompt, timings)
+
+    def follow(self, world: World, step_id: str, poses: Pose, prompt: str | None) -> Task[Step]:
+        """One step, timed without the pauses in which others ran."""
+        work, spent = world.follow(poses, prompt), 0.0
+        try:
+            while True:
+                started = perf_counter()
+                next(work)
+                spent += perf_counter() - started
+                yield None
+        except StopIteration as done:
+            step: Step = done.value
+        finally:
+            work.close()
+        step = replace(step, timings=step.timings | {"model": spent + perf_counter() - started})
+        self._at = step_id
+        self._recent.append((step_id, step))
+        return step
+
+    def seek(self, target: StepRecord) -> Task[World]:
+        """Replay from where the world stands if that is on the way, else from a snapshot."""
+        if self._world and self._at == target.id:
+            return self._world
+        manifest = history.snapshot_for(self._db, self._session, target)
+        line = history.lineage(self._db, self._session, target, manifest.number)
+        ids = [step.id for step in line]
+        self.rebuilding, started = True, perf_counter()
+        try:
+            if self._world is None or self._at not in ids:
+                self.close()
+                parts = yield from self.offload(
+                    history.load_snapshot, self._db, self._session, manifest
+                )
+                self._world, self._at = self._models.engine.restore(parts), ids[0]
+            for step in line[ids.index(self._at) + 1 :]:
+                yield None
+                yield from self.follow(self._world, step.id, step.poses, step.prompt)
+        finally:
+            self.rebuilding = False
+        self._models.record(self._session.model, {"rebuild": perf_counter() - started})
+        return self._world
+
+    def answer(self, job: Job, target: StepRecord) -> Task[bytes]:
+        """A lossless frame, a depth map or the cloud."""
+        if job.kind == "cloud":
+            cloud = (yield from self.seek(target)).state.cloud
+            return (yield from self.offload(lambda: to_ply(*cloud.points())))
+
+        step = dict(self._recent).get(target.id)
+        if step is None and target.parent and 0 <= job.index < len(target.poses) - 1:
+            world = yield from self.seek(history.read_step(self._db, self._session, target.parent))
+            step = yield from self.follow(world, target.id, target.poses, target.prompt)
+        if step:
+            frame, depth = step.frames[job.index], step.depth
+        else:
+            world = yield from self.seek(target)
+            frame, depth = world.frame, world.depth
+        if job.kind == "frame":
+            return (yield from self.offload(encode_png, frame))
+        buffer = io.BytesIO()
+        np.save(buffer, depth)
+        return buffer.getvalue()
+
+    def offload(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
+        """Run `function` on another thread, and let other sessions run meanwhile."""
+        future = self._threads.submit(function, *arguments)
+        yield future
+        return future.result()
+
+    def close(self) -> None:
+        if self._world:
+            self._world.close()
+        self._world = self._at = None
