@@ -10,7 +10,10 @@ from typer.core import TyperCommand, TyperOption
 from worldengine.errors import WorldEngineError
 
 COMMANDS = {
+    "serve": "serve:serve",
+    "worker": "serve:worker",
     "explore": "explore:explore",
+    "eval": "eval:evaluate",
 }
 
 
