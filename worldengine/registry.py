@@ -29,6 +29,8 @@ class ModelSpec:
     uses_prompt: bool = True
     depth_model: str | None = None
     """The estimator that the weights depend on; without one, the best at hand is used."""
+    bare: str | None = None
+    """The same network, trained without the guide and history."""
     licence: str = ""
     folder: Path | None = None
     """Set when the weights come from a local folder."""
