@@ -14,6 +14,7 @@ COMMANDS = {
     "worker": "serve:worker",
     "explore": "explore:explore",
     "eval": "eval:evaluate",
+    "train": "train:train",
 }
 
 
