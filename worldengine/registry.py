@@ -1,8 +1,12 @@
 """The models by name. No other module knows a model's name, and this one loads no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from worldengine.acceleration.probe import missing_gpu
+from worldengine.checkpoints import catalogue
+from worldengine.checkpoints.catalogue import Files
+from worldengine.checkpoints.folder import has_history, read_config, weight_files
 from worldengine.errors import InvalidInput
 
 
@@ -32,6 +36,10 @@ class ModelSpec:
     bare: str | None = None
     """The same network, trained without the guide and history."""
     licence: str = ""
+    geometry: bool = False
+    """Whether the transformer takes the point-cloud video and history."""
+    files: Files | None = None
+    """The transformer's weights, then its config."""
     folder: Path | None = None
     """Set when the weights come from a local folder."""
 
@@ -45,14 +53,75 @@ PREVIEW = ModelSpec(
     summary="Your photo in 3D, at once, on any computer. It mirrors what it cannot see.",
     loader="worldengine.generators.preview:load",
     step_frames=(4,),
-    snapshot_every=64,
+    snapshot_every=16,
     top_speed_mps=4.8,
     top_turn_dps=120.0,
     memory=True,
     uses_prompt=False,
 )
 
-MODELS = {spec.name: spec for spec in (PREVIEW,)}
+MINI = replace(
+    PREVIEW,
+    name="mini",
+    summary="A small model, trained on made-up worlds, imagines what your photo does not show.",
+    loader="worldengine.mini.generator:load",
+    uses_prompt=True,
+)
+"""No weights ship, so this is only ever a folder that `worldengine train` wrote."""
+
+
+def _released(title: str, weights: str, config: str) -> Files:
+    return Files(title, catalogue.MAGICWORLD_REPOSITORY, (weights, config), catalogue.NON_COMMERCIAL)
+
+
+MAGICWORLD_BASE = ModelSpec(
+    name="magicworld-base",
+    summary="MagicWorld without geometry or history: it follows the camera, and forgets.",
+    loader="worldengine.generators.chunk:ChunkGenerator.load",
+    step_frames=(32,),
+    snapshot_every=1,
+    licence=catalogue.NON_COMMERCIAL,
+    files=_released(
+        "MagicWorld-Base", "MagicWorld-Base/*.safetensors", "MagicWorld-Base/config.json"
+    ),
+)
+
+MAGICWORLD = replace(
+    MAGICWORLD_BASE,
+    name="magicworld",
+    summary="The paper's model, guided by geometry. Two seconds of video at a time; not live.",
+    depth_model="depth-pro",
+    geometry=True,
+    bare=MAGICWORLD_BASE.name,
+    files=_released("MagicWorld", "MagicWorld/*.safetensors", "MagicWorld/config.json"),
+)
+
+MAGICWORLD_FAST = ModelSpec(
+    name="magicworld-fast",
+    summary="The real-time model. It imagines the world as you walk.",
+    loader="worldengine.generators.causal:CausalGenerator.load",
+    step_frames=(8, 12, 12, 12, 12, 12, 12),
+    snapshot_every=7,
+    licence=catalogue.NON_COMMERCIAL,
+    files=_released("MagicWorld-Fast", "MagicWorld-Fast/*.pt", "MagicWorld-Base/config.json"),
+)
+
+WAN_CAMERA = replace(
+    MAGICWORLD_BASE,
+    name="wan-camera",
+    summary="Wan's camera-controlled model, free for commercial use. No geometry or history.",
+    licence=catalogue.APACHE,
+    files=Files(
+        "Wan2.1-Fun Control-Camera",
+        catalogue.WAN_CAMERA_REPOSITORY,
+        ("diffusion_pytorch_model*.safetensors", "config.json"),
+        catalogue.APACHE,
+    ),
+)
+
+MODELS = {
+    spec.name: spec for spec in (MAGICWORLD, MAGICWORLD_FAST, MAGICWORLD_BASE, WAN_CAMERA, PREVIEW)
+}
 
 
 def resolve(model: str | Path | ModelSpec) -> ModelSpec:
@@ -61,9 +130,30 @@ def resolve(model: str | Path | ModelSpec) -> ModelSpec:
         return model
     if model in MODELS:
         return MODELS[str(model)]
-    raise InvalidInput(f"There is no model {str(model)!r}. Choose one of: {', '.join(MODELS)}.")
+    if model and Path(model).expanduser().is_dir():
+        folder = Path(model).expanduser().resolve()
+        return replace(_kind_of(folder), name=folder.name, folder=folder)
+    raise InvalidInput(
+        f"There is no model {str(model)!r}. Give a folder, or one of: {', '.join(MODELS)}."
+    )
 
 
-def default_models() -> tuple[list[ModelSpec], str]:
+def default_models(device: str | None = None) -> tuple[list[ModelSpec], str]:
     """What this machine serves when none is named, the default first, and why."""
-    return [PREVIEW], "no CUDA GPU was found"
+    if reason := missing_gpu(device):
+        return [PREVIEW], reason
+    return [MAGICWORLD, MAGICWORLD_FAST, PREVIEW], "a CUDA GPU of 20 GB or more was found"
+
+
+def _kind_of(folder: Path) -> ModelSpec:
+    """The model that a folder's weights run as."""
+    config = read_config(folder / "config.json")
+    files = weight_files(folder)
+    if named := (MODELS | {MINI.name: MINI}).get(config.get("worldengine", {}).get("model")):
+        return named
+    if files[0].suffix == ".pt":
+        return MAGICWORLD_FAST
+    if has_history(files):
+        return MAGICWORLD
+    # Wan's weights differ from Base's only in value, so unless named so the stricter licence holds.
+    return WAN_CAMERA if folder.name == Path(catalogue.WAN_CAMERA_REPOSITORY).name else MAGICWORLD_BASE
