@@ -1,0 +1,34 @@
+"""`worldengine train`: a recipe in, a model folder out."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from worldengine.errors import WorldEngineError
+from worldengine_server.cli import options
+
+
+def train(
+    recipe: Annotated[
+        str, Argument(help="mini, mini-cpu, ablation, magicworld, interaction or epipolar.")
+    ],
+    out: Annotated[Path, Option(help="The model folder to write. A run found there resumes.")],
+    clips: Annotated[
+        Path | None, Option(help="A JSON manifest, or a folder of posed clips.")
+    ] = None,
+    change: Annotated[
+        list[str] | None, Option(help="To the recipe, like steps=100 or base=DIR. May be repeated.")
+    ] = None,
+    weights: options.Weights = None,
+    depth_model: options.DepthModel = None,
+) -> None:
+    """Train `mini`, or fine-tune a large model."""
+    if not (find_spec("accelerate") and find_spec("peft")):
+        raise WorldEngineError("Training needs the `train` extra: pip install accelerate peft")
+
+    from worldengine.training import run
+    from worldengine.training.recipes import choose
+
+    run.train(choose(recipe, change or ()), out, clips, weights=weights, depth_model=depth_model)

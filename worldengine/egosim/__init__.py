@@ -1,0 +1,1 @@
+"""EgoSim's conditioning, as parts for the shared transformer blocks."""

@@ -1,0 +1,1 @@
+"""A small transformer that imagines colour and depth for what the cloud has not seen."""
