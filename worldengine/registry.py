@@ -71,7 +71,9 @@ MINI = replace(
 
 
 def _released(title: str, weights: str, config: str) -> Files:
-    return Files(title, catalogue.MAGICWORLD_REPOSITORY, (weights, config), catalogue.NON_COMMERCIAL)
+    return Files(
+        title, catalogue.MAGICWORLD_REPOSITORY, (weights, config), catalogue.NON_COMMERCIAL
+    )
 
 
 MAGICWORLD_BASE = ModelSpec(
@@ -156,4 +158,6 @@ def _kind_of(folder: Path) -> ModelSpec:
     if has_history(files):
         return MAGICWORLD
     # Wan's weights differ from Base's only in value, so unless named so the stricter licence holds.
-    return WAN_CAMERA if folder.name == Path(catalogue.WAN_CAMERA_REPOSITORY).name else MAGICWORLD_BASE
+    return (
+        WAN_CAMERA if folder.name == Path(catalogue.WAN_CAMERA_REPOSITORY).name else MAGICWORLD_BASE
+    )
