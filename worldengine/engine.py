@@ -16,7 +16,7 @@ from worldengine.depth.base import DepthSource
 from worldengine.depth.completion import complete
 from worldengine.depth.sources import open_depth_source
 from worldengine.errors import CheckpointMismatch, InvalidInput, UnreadableSnapshot
-from worldengine.generators.base import Generator, Loader, Progress, Runtime
+from worldengine.generators.base import Generator, Imaginer, Loader, Progress, Runtime
 from worldengine.inputs.scene import Intrinsics, Scene, Source, open_scene
 from worldengine.memory.cloud import Cloud
 from worldengine.registry import ModelSpec, default_models, resolve
@@ -42,7 +42,9 @@ class Engine:
 
     def __init__(self, *models: ModelLike, progress: Progress | None = None, **options: Any):
         self.runtime = Runtime(validated(Options, options), progress)
-        specs = [resolve(model) for model in models] or default_models()[0]
+        specs = [resolve(model) for model in models] or default_models(self.runtime.options.device)[
+            0
+        ]
         if size := self.runtime.options.size:
             specs = [replace(spec, width=size[0], height=size[1]) for spec in specs]
         self.specs = {spec.name: spec for spec in specs}
@@ -69,7 +71,7 @@ class Engine:
 
     def start(
         self,
-        photo: Source | Scene,
+        photo: Source | Scene | None,
         *,
         model: str | None = None,
         prompt: str = "",
@@ -77,13 +79,18 @@ class Engine:
         intrinsics: Intrinsics | None = None,
         **settings: Any,
     ) -> World:
-        """Start a world from a photo. Further keywords are the fields of `settings.Settings`."""
+        """Start a world from a photo or, where the model can, from `prompt` alone.
+
+        Further keywords are the fields of `settings.Settings`.
+        """
         spec = self.spec(model)
         chosen = validated(Settings, settings)
         if chosen.memory is None:
             chosen = chosen.model_copy(update={"memory": spec.memory})
         prompt = checked_prompt(prompt)
-        if not isinstance(photo, Scene):
+        if photo is None:
+            photo = _imagined(self.load(model), prompt, chosen)
+        elif not isinstance(photo, Scene):
             photo = open_scene(photo, (spec.width, spec.height), depth, intrinsics)
         loaded = self.load(model)
 
@@ -136,3 +143,11 @@ class Engine:
             loaded.generator.restore(parts.under("rollout", snapshot), camera, settings),
             loaded.estimator,
         )
+
+
+def _imagined(model: LoadedModel, prompt: str, settings: Settings) -> Scene:
+    if not isinstance(model.generator, Imaginer):
+        raise InvalidInput(f"{model.spec.name} cannot start from a prompt alone; give it a photo.")
+    camera = Camera.centred(model.spec.width, model.spec.height)
+    image, depth = model.generator.imagine(prompt, camera, settings)
+    return Scene(image, camera, calibrated=True, depth=depth)

@@ -16,7 +16,8 @@ from PIL import Image
 from worldengine.arrays import Pixels
 from worldengine.errors import InvalidInput
 
-_X264 = {"preset": "superfast", "tune": "zerolatency", "crf": "23", "threads": "1"}
+_CRF = 23
+_X264 = {"preset": "superfast", "tune": "zerolatency", "threads": "1"}
 _FRAGMENTED = {"movflags": "empty_moov+default_base_moof+frag_custom+skip_trailer"}
 _SEEKABLE = {"movflags": "faststart"}
 
@@ -36,7 +37,7 @@ class Segment:
 def encode_segment(frames: Pixels, fps: int) -> Segment:
     buffer = io.BytesIO()
     with av.open(buffer, "w", "mp4", options=_FRAGMENTED) as container:
-        _encode(container, [frames], fps)
+        _encode(container, [frames], fps, _CRF)
     data = buffer.getvalue()
     start = 0
     while data[start + 4 : start + 8] != b"moof":
@@ -44,12 +45,12 @@ def encode_segment(frames: Pixels, fps: int) -> Segment:
     return Segment(data[:start], data[start:])
 
 
-def write_mp4(path: Path, clips: Iterable[Pixels], fps: int) -> None:
+def write_mp4(path: Path, clips: Iterable[Pixels], fps: int, crf: int = _CRF) -> None:
     """Encode clips of `[T, H, W, 3]` as they arrive. `path` appears only when it is whole."""
     with TemporaryDirectory(dir=path.parent, prefix=".worldengine-") as folder:
         partial = Path(folder, "partial.mp4")
         with av.open(partial, "w", options=_SEEKABLE) as container:
-            _encode(container, clips, fps)
+            _encode(container, clips, fps, crf)
         partial.replace(path)
 
 
@@ -88,8 +89,10 @@ def encode_png(frame: Pixels) -> bytes:
     return buffer.getvalue()
 
 
-def _encode(container: av.container.OutputContainer, clips: Iterable[Pixels], fps: int) -> None:
-    stream = container.add_stream("libx264", fps, _X264)
+def _encode(
+    container: av.container.OutputContainer, clips: Iterable[Pixels], fps: int, crf: int
+) -> None:
+    stream = container.add_stream("libx264", fps, _X264 | {"crf": str(crf)})
     assert isinstance(stream, av.VideoStream)
     # BT.601 at limited range, tagged as sRGB: untagged, browsers shift colours by up to 26/255.
     codec = stream.codec_context

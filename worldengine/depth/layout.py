@@ -1,16 +1,17 @@
 """Depth with no weights: the photo as ground, two walls, a far wall and sky.
 
-The parts are planes, so straight lines stay straight when the camera moves.
+The parts are planes that meet, so straight lines stay straight and no gaps open between them.
 """
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image
 
-from worldengine.arrays import Depth, Floats, Mask, Pixels
+from worldengine.arrays import Floats, Pixels
 from worldengine.camera import Camera
-from worldengine.depth.base import EYE_HEIGHT_M, FAR_M, Estimate
+from worldengine.depth.base import EYE_HEIGHT_M, Estimate
 
 FAR_WALL_M = 30.0
+SKY_M = 120.0
 
 _ANALYSIS_WIDTH = 208
 _CONVERGENCE = 0.2
@@ -21,44 +22,52 @@ class Layout:
     name = "layout"
 
     def estimate(self, image: Pixels, camera: Camera) -> Estimate:
-        small = camera.resized(_ANALYSIS_WIDTH, _ANALYSIS_WIDTH * camera.height // camera.width + 1)
-        edges = _Edges(image, small)
+        rows = np.clip(_ANALYSIS_WIDTH * camera.height // camera.width, 16, 2 * _ANALYSIS_WIDTH)
+        small = camera.resized(_ANALYSIS_WIDTH, int(rows))
+        rgb = np.asarray(Image.fromarray(image).resize((small.width, small.height)), np.float32)
+        edges = _Edges(rgb, small)
         x0, y0 = edges.vanishing_point()
         walls = {side: edges.wall_distance_m(x0, y0, side) for side in (-1, 1)}
-        # Keys walk along the photo's axis, which must not lead into the ground.
-        horizon = max(y0, 0) if any(walls.values()) else 0
+        slopes_H = small.rays()[:, 0, 1]
+        if not any(walls.values()):
+            y0 = slopes_H[_ground_row(rgb)] - EYE_HEIGHT_M / FAR_WALL_M
         x, y, _ = np.moveaxis(camera.rays(), -1, 0)
-        inverse_HW = np.maximum((y - horizon) / EYE_HEIGHT_M, 1 / FAR_WALL_M)
+
+        # Keys walk along the photo's axis, which must not lead into the ground.
+        inverse_HW = np.maximum((y - max(y0, 0)) / EYE_HEIGHT_M, 1 / FAR_WALL_M)
+        if (sky_rows := _sky_rows(rgb)) > small.height // 8:
+            lean = (y - y[0]) / (slopes_H[sky_rows] - y[0])
+            inverse_HW *= lean.clip(FAR_WALL_M / SKY_M, 1)
         for side, distance_m in walls.items():
             if distance_m:
                 inverse_HW = np.maximum(inverse_HW, side * (x - x0) / distance_m)
-        depth: Depth = np.where(find_sky(image) & (y < horizon), FAR_M, 1 / inverse_HW)
-        return Estimate(depth.astype(np.float32))
+        return Estimate((1 / inverse_HW).astype(np.float32))
 
 
-def find_sky(image: Pixels) -> Mask:
-    """Blue or bright, smooth, and reached from the top of the picture without crossing an edge."""
-    height, width, _ = image.shape
-    rgb = np.asarray(Image.fromarray(image).reduce(2), np.float32) / 255
-    red, green, blue = np.moveaxis(rgb, -1, 0)
-    is_blue = (blue > 0.45) & (blue > red + 0.12) & (blue > green)
-    is_cloud = (rgb.min(-1) > 0.7) & (blue > red - 0.02)
-    like = Image.fromarray((is_blue | is_cloud).astype(np.uint8) * 255)
-    like_HW = np.asarray(like.filter(ImageFilter.BoxBlur(1))) > 127
-    # The skyline is where each column first stops looking like sky. A median ignores streaks.
-    skyline_W = np.logical_and.accumulate(like_HW).sum(0)
-    window = np.lib.stride_tricks.sliding_window_view(np.pad(skyline_W, 3, "edge"), 7)
-    rows_W = 2 * np.interp(np.arange(width) / 2, np.arange(len(window)), np.median(window, 1))
-    sky: Mask = np.arange(height)[:, None] < rows_W
-    return sky & bool((is_blue[: len(rgb) // 4] & like_HW[: len(rgb) // 4]).mean() > 0.05)
+def _ground_row(rgb_HW3: Floats) -> int:
+    """The row, a little below the middle, across which the colours change most."""
+    height = len(rgb_HW3)
+    reach, rows = max(height // 10, 1), range(height // 2, height * 3 // 4 + 1)
+    change = [
+        np.abs(rgb_HW3[row : row + reach].mean(0) - rgb_HW3[row - reach : row].mean(0)).mean()
+        for row in rows
+    ]
+    return rows[np.argmax(change)]
+
+
+def _sky_rows(rgb_HW3: Floats) -> int:
+    """How many rows at the top are nearly all blue or cloud-white; at most half of them."""
+    red, green, blue = np.moveaxis(rgb_HW3[: len(rgb_HW3) // 2], -1, 0)
+    is_blue = (blue > 115) & (blue > red + 30) & (blue > green)
+    is_cloud = (red > 180) & (green > 180) & (blue > red - 5)
+    return int(np.logical_and.accumulate((is_blue | is_cloud).mean(1) > 0.85).sum())
 
 
 class _Edges:
     """The slanted edges of a picture, in coordinates where the focal length is 1."""
 
-    def __init__(self, image: Pixels, camera: Camera) -> None:
-        grey = Image.fromarray(image).convert("L").resize((camera.width, camera.height))
-        dy, dx = np.gradient(np.sqrt(np.asarray(grey, np.float32)))
+    def __init__(self, rgb_HW3: Floats, camera: Camera) -> None:
+        dy, dx = np.gradient(np.sqrt(rgb_HW3.mean(-1)))
         xx, yy, xy = (_box(_box(product)) for product in (dx * dx, dy * dy, dx * dy))
         anisotropy = np.hypot(xx - yy, 2 * xy)
         angle = np.arctan2(2 * xy, xx - yy) / 2

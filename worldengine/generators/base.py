@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from collections.abc import Generator as Coroutine
 from dataclasses import dataclass, field
 from threading import RLock
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera
@@ -93,6 +93,13 @@ class Generator(Protocol):
     def start(self, photo: Pixels, camera: Camera, settings: Settings) -> Rollout: ...
 
     def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout: ...
+
+
+@runtime_checkable
+class Imaginer(Protocol):
+    """A generator that can also start a world from a prompt alone."""
+
+    def imagine(self, prompt: str, camera: Camera, settings: Settings) -> tuple[Pixels, Depth]: ...
 
 
 @dataclass(frozen=True)

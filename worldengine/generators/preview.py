@@ -1,6 +1,8 @@
 """`preview`: no network. The cloud is re-projected, and a mirrored photo fills the rest."""
 
-from dataclasses import dataclass
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -9,26 +11,29 @@ from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera, make_pose
 from worldengine.generators.base import Clip, Request, Runtime, Work, finish
 from worldengine.generators.surround import Surround
+from worldengine.memory.canvas import lay_over, soften_gaps
 from worldengine.memory.cloud import Cloud
-from worldengine.memory.paint import lay_over, soften_gaps
 from worldengine.memory.patch import Patch
 from worldengine.registry import ModelSpec
 from worldengine.settings import Settings
 from worldengine.snapshot import Snapshot
 
-_PLANT_AT_SHARE = 0.45
-"""When this much of the view is only surround, the surround joins the world."""
+_PLANT_AT_SHARE = 0.6
+"""When this much of the view is mostly surround, the surround joins the world."""
 
 
 class Preview:
     identity = "preview-1"
     capacity = 32
 
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(4, "preview")
+
     def start(self, photo: Pixels, camera: Camera, settings: Settings) -> "PreviewRollout":
-        return PreviewRollout(camera, bool(settings.memory))
+        return self.restore({}, camera, settings)
 
     def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> "PreviewRollout":
-        return PreviewRollout(camera, bool(settings.memory))
+        return PreviewRollout(camera, bool(settings.memory), self._threads)
 
 
 @dataclass
@@ -37,69 +42,75 @@ class PreviewRollout:
 
     camera: Camera
     memory: bool
-    _surround: Surround | None = None
+    threads: Executor
+    surround: Surround | None = None
 
     def step(self, request: Request) -> Work[Clip]:
         yield from ()
         started = perf_counter()
         here, *path = request.poses
-        cloud = request.cloud
-        if not self.memory:
-            cloud = Cloud((Patch.cut(request.frame, request.depth, here, self.camera),))
+        self.surround = self.surround or Surround(request.cloud, self.camera)
+        if self.memory:
+            cloud = _grown(request.cloud, self.surround, here, path[-1], self.camera)
         else:
-            cloud = self._grown(cloud, here, path[-1])
-        frames, depth = [], request.depth
-        for pose in path:
-            frame, depth = self._draw(cloud, request.cloud, pose)
-            frames.append(frame)
-        timings = {"render": perf_counter() - started}
+            cloud = Cloud((Patch.cut(request.frame, request.depth, here, self.camera),))
+        views = list(self.threads.map(partial(draw, cloud, self.surround, self.camera), path))
         return Clip(
-            np.stack(frames), depth=depth, cloud=cloud if self.memory else None, timings=timings
+            np.stack([frame for frame, _ in views]),
+            depth=views[-1][1],
+            cloud=cloud if self.memory else None,
+            timings={"render": perf_counter() - started},
         )
 
     def snapshot(self) -> Snapshot:
         return {}
 
     def close(self) -> None:
-        self._surround = None
+        self.surround = None
 
-    def _grown(self, cloud: Cloud, here: Pose, there: Pose) -> Cloud:
-        """Plant the surround about the photo when first needed, then wherever it is left behind."""
 
-        def blank_share(pose: Pose) -> float:
-            return float(
-                (cloud.render(pose, self.camera.resized(52, 30)).canvas.clarity < 0.5).mean()
-            )
+def _grown(cloud: Cloud, surround: Surround, here: Pose, there: Pose, camera: Camera) -> Cloud:
+    """Plant the surround about the photo when it is first needed, then wherever it is outwalked."""
 
-        if len(cloud.patches) == 1:
-            if blank_share(there) > 0:
-                return self._surround_of(cloud).plant(cloud, np.zeros(3))
-        elif blank_share(here) > _PLANT_AT_SHARE:
-            return self._surround_of(cloud).plant(cloud, here[:3, 3])
-        return cloud
+    def blank_share(pose: Pose) -> float:
+        return float((cloud.render(pose, camera.resized(52, 30)).canvas.clarity < 0.5).mean())
 
-    def _draw(self, cloud: Cloud, world: Cloud, pose: Pose) -> tuple[Pixels, Depth]:
-        render = cloud.render(pose, self.camera)
-        colour, clarity = render.colour, render.canvas.clarity
-        soften_gaps(colour, render.canvas.gap)
-        if clarity.min() == 1:
-            return colour, render.depth
-        beneath = self._surround_of(world).render(pose, self.camera)
-        lay_over(colour, clarity, beneath.colour)
-        return colour, np.where(clarity > 0.5, render.depth, beneath.depth)
+    if len(cloud.patches) == 1:
+        return surround.plant(cloud, np.zeros(3)) if blank_share(there) else cloud
+    return surround.plant(cloud, here[:3, 3]) if blank_share(here) > _PLANT_AT_SHARE else cloud
 
-    def _surround_of(self, world: Cloud) -> Surround:
-        if self._surround is None:
-            photo = Cloud(world.patches[:1]).render(np.eye(4), self.camera)
-            self._surround = Surround(photo.colour, photo.depth, self.camera)
-        return self._surround
+
+def draw(
+    cloud: Cloud, surround: Surround, camera: Camera, pose: Pose, fading: bool = True
+) -> tuple[Pixels, Depth]:
+    """A whole frame: the cloud, dissolving where it fades into what lies behind it."""
+    render = cloud.render(pose, camera, fading)
+    clarity = render.canvas.clarity
+    soften_gaps(render.colour, render.canvas.gap)
+    unclear = clarity < 1
+    rows, columns = np.flatnonzero(unclear.any(1)), np.flatnonzero(unclear.any(0))
+    if not len(rows):
+        return render.colour, render.depth
+
+    top, bottom, left, right = map(int, (rows[0], rows[-1] + 1, columns[0], columns[-1] + 1))
+    window = replace(
+        camera, width=right - left, height=bottom - top, cx=camera.cx - left, cy=camera.cy - top
+    )
+    if fading and clarity[unclear].any():
+        colour, depth = draw(cloud, surround, window, pose, fading=False)
+    else:
+        colour, depth = surround.render(pose, window)
+    lay_over(render.colour, clarity, colour, top, left)
+    inside = np.s_[top:bottom, left:right]
+    np.copyto(render.depth[inside], depth, where=clarity[inside] <= 0.5)
+    return render.colour, render.depth
 
 
 def load(spec: ModelSpec, runtime: Runtime) -> Preview:
     """Takes one step in a tiny world, so that Numba compiles now and not for the first user."""
-    camera = Camera.centred(32, 32)
+    preview, camera = Preview(), Camera.centred(32, 32)
     image, depth = np.zeros((32, 32, 3), np.uint8), np.ones((32, 32), np.float32)
     poses = np.stack([np.eye(4), make_pose(yaw_deg=90)])
     request = Request(1, "", poses, image, depth, Cloud.of_photo(image, depth, camera))
-    finish(PreviewRollout(camera, memory=False).step(request))
-    return Preview()
+    finish(preview.start(image, camera, Settings(memory=False)).step(request))
+    return preview

@@ -1,89 +1,122 @@
 """What `preview` imagines around the photo: the photo itself, mirrored and out of focus."""
 
+import math
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
 from worldengine.arrays import Depth, Floats, Pixels, Pose
 from worldengine.camera import Camera, make_pose
 from worldengine.depth.base import FAR_M
-from worldengine.memory.cloud import Cloud, Render
+from worldengine.memory.cloud import Cloud
 from worldengine.memory.fusion import add_unseen
 from worldengine.memory.patch import Patch
 
 _FACES = [(0, 0), (90, 0), (180, 0), (270, 0), (0, 90), (0, -90)]  # a cube's yaw and pitch
 _BAND = 0.15
 """Above and below the photo, this share of its height repeats: sky stays sky, ground ground."""
+_BLEND_RAD = 0.3
+"""Over this angle beyond the photo, the mirror image gives way to a tiled floor or ceiling."""
 
 
 class Surround:
     """Six views with depth that cover every direction from one place."""
 
-    def __init__(self, image: Pixels, depth: Depth, camera: Camera) -> None:
-        picture = Image.fromarray(image)
-        soft, haze = (
-            np.asarray(picture.filter(ImageFilter.BoxBlur(camera.width * radius))).reshape(-1, 3)
-            for radius in (0.001, 0.04)
-        )
+    def __init__(self, cloud: Cloud, camera: Camera) -> None:
+        photo = Cloud(cloud.patches[:1]).render(np.eye(4), camera)
+        mirror = _Mirror(photo.colour, photo.depth, camera)
         self._faces: list[tuple[Pixels, Depth, Pose, Camera]] = []
         for yaw, pitch in _FACES:
-            side = max(camera.width // (5 if pitch else 2), 16) // 16 * 16
-            face, pose = (
-                Camera.centred(side, side, side / 2 - 1.5),
-                make_pose((0, 0, 0), yaw, pitch),
-            )
-            rays_HW3 = face.rays() @ pose[:3, :3].T.astype(np.float32)
-            pixel_HW, haze_HW, depth_HW = _mirror(rays_HW3, depth, camera)
-            sharp = soft[pixel_HW].astype(np.float32)
-            colour = sharp + haze_HW[..., None] * (haze[pixel_HW] - sharp)
-            self._faces.append((colour.astype(np.uint8), depth_HW, pose, face))
+            side = max(camera.width // (4 if pitch else 2), 16) // 16 * 16
+            face = Camera.centred(side, side, side / 2 - 1.5)  # a little over 90°, so faces overlap
+            pose = make_pose(yaw_deg=yaw, pitch_deg=pitch)
+            rays_3HW = np.tensordot(pose[:3, :3].astype(np.float32), face.rays(), (1, 2))
+            self._faces.append((*mirror.look(*rays_3HW), pose, face))
         self._shell = Cloud(tuple(Patch.cut(*face) for face in self._faces))
 
-    def render(self, pose: Pose, camera: Camera) -> Render:
+    def render(self, pose: Pose, camera: Camera) -> tuple[Pixels, Depth]:
         """As if the surround travelled with the camera, so that it can never be left behind."""
         centred = pose.copy()
         centred[:3, 3] = 0
-        return self._shell.render(centred, camera)
+        render = self._shell.render(centred, camera)
+        return render.colour, render.depth
 
     def plant(self, cloud: Cloud, position: Floats) -> Cloud:
         """Make it part of the world, in each direction from `position` that shows nothing."""
+        grown = cloud
         for colour, depth, turn, face in self._faces:
             pose = make_pose(position) @ turn
-            unseen = cloud.render(pose, face).canvas.clarity < 0.5
-            cloud = add_unseen(cloud, colour, depth, pose, face, unseen)
-        return cloud
+            blank = cloud.render(pose, face, fading=False).blank
+            grown = add_unseen(grown, colour, depth, pose, face, blank)
+        return grown
 
 
-def _mirror(rays_HW3: Floats, depth: Depth, camera: Camera) -> tuple[Floats, Floats, Depth]:
-    """For each ray: the index of a pixel of the photo, how hazy to show it, and its depth."""
-    x, y, z = np.moveaxis(rays_HW3, -1, 0)
-    fx, fy, cx, cy = camera.intrinsics
-    left, right = float(np.arctan((0.5 - cx) / fx)), float(np.arctan((camera.width - cx) / fx))
-    view, rest = right - left, 2 * np.pi - (right - left)
-    # An odd number of mirror images fills the rest of the turn, so that both ends meet the photo.
-    images = max(2 * round((rest / view - 1) / 2) + 1, 1)
-    turned = (np.arctan2(x, z) - left) % (2 * np.pi)
-    phase = np.where(turned < view, turned / view, 1 + (turned - view) * (images / rest))
-    azimuth = left + view * _fold(phase)
-    level = np.maximum(np.hypot(x, z), 1e-3)
-    slope = y / level / np.cos(azimuth)
+class _Mirror:
+    def __init__(self, image: Pixels, depth: Depth, camera: Camera) -> None:
+        picture = Image.fromarray(image)
+        self.soft, self.hazy = (
+            np.asarray(picture.filter(ImageFilter.BoxBlur(camera.width * radius)))
+            for radius in (0.0006, 0.03)
+        )
+        self.depth, self.camera = depth, camera
+        self.top, self.bottom = -camera.cy / camera.fy, (camera.height - camera.cy) / camera.fy
+        self.ground_m = float(np.median(depth[-1])) * self.bottom
 
-    top, bottom = -cy / fy, (camera.height - cy) / fy
-    edge = slope.clip(top, bottom)
-    beyond = np.arctan(slope) - np.arctan(edge)
-    band = _BAND * (bottom - top)
-    folded = edge - np.sign(beyond) * band * _fold(np.abs(beyond) / band)
+    def look(self, x: Floats, y: Floats, z: Floats) -> tuple[Pixels, Depth]:
+        """Colour and depth along rays. A slope is y / z in the photo."""
+        azimuth = self._azimuth(x, z)
+        level = np.maximum(np.hypot(x, z), 1e-3)
+        slope = y / level / np.cos(azimuth)
+        edge = slope.clip(self.top, self.bottom)
+        beyond = np.arctan(slope) - np.arctan(edge)
+        band = _BAND * (self.bottom - self.top)
+        across = np.tan(azimuth)
+        colour = self._at(self.soft, across, edge - np.sign(beyond) * band * _fold(beyond / band))
+        reach = self._at(self.depth, across, edge) / np.cos(azimuth)
 
-    def rows(slopes: Floats) -> Floats:
-        return (slopes * fy + cy).astype(int).clip(0, camera.height - 1)
+        # Above the photo, walls rise and then close over. Below it, the ground goes on, level.
+        reach /= np.maximum(-slope / 2, 1)
+        far = np.minimum(np.abs(beyond) / _BLEND_RAD, 1)
+        below = beyond > 0
+        height_m = reach * np.cos(azimuth) * edge * (1 - far) + self.ground_m * far
+        depth = np.where(below, height_m / np.maximum(y, 1e-6), reach / level)
 
-    columns = (np.tan(azimuth) * fx + cx).astype(int).clip(0, camera.width - 1)
-    reach = depth[rows(edge), columns] / np.cos(azimuth)
-    # Below the photo the ground goes on at its height; above it, walls rise and then close over.
-    reach *= np.where(beyond > 0, edge / np.maximum(slope, 1e-6), 1 / np.maximum(-slope / 2, 1))
-    haze = (np.abs(beyond) * 2).clip(0, 1)
-    return rows(folded) * camera.width + columns, haze, np.minimum(reach / level, FAR_M)
+        for side, image, limit in (
+            (below, self.soft, self.bottom),
+            (beyond < 0, self.hazy, self.top),
+        ):
+            u, v = x[side] / y[side], z[side] / y[side]
+            middle = (self.camera.width / 2 - self.camera.cx) / self.camera.fx
+            tiled = self._at(
+                image,
+                middle + 2 * band * (_fold(u) - 0.5),
+                limit - np.sign(limit) * band * _fold(v),
+            )
+            colour[side] = colour[side] + far[side, None] * (
+                tiled.astype(np.float32) - colour[side]
+            )
+        return colour, np.minimum(depth, FAR_M).astype(np.float32)
+
+    def _azimuth(self, x: Floats, z: Floats) -> Floats:
+        """The direction within the photo that a direction outside it mirrors."""
+        fx, _, cx, _ = self.camera.intrinsics
+        left, right = math.atan((0.5 - cx) / fx), math.atan((self.camera.width - cx) / fx)
+        view, rest = right - left, math.tau - (right - left)
+        # An odd number of mirror images fills the rest of the turn, so both ends meet the photo.
+        images = max(2 * round((rest / view - 1) / 2) + 1, 1)
+        turned = (np.arctan2(x, z) - left) % math.tau
+        phase = np.where(turned < view, turned / view, 1 + (turned - view) * (images / rest))
+        return left + view * _fold(phase)
+
+    def _at(self, image: NDArray[Any], across: Floats, slope: Floats) -> NDArray[Any]:
+        camera = self.camera
+        rows = (slope * camera.fy + camera.cy).astype(int).clip(0, camera.height - 1)
+        columns = (across * camera.fx + camera.cx).astype(int).clip(0, camera.width - 1)
+        return image.reshape(-1, *image.shape[2:]).take(rows * camera.width + columns, axis=0)
 
 
 def _fold(phase: Floats) -> Floats:
-    """0 → 0, 1 → 1, 2 → 0, and so on."""
-    return 1 - np.abs(phase % 2 - 1)
+    """0 → 0, ±1 → 1, ±2 → 0, and so on."""
+    return np.abs(phase - 2 * np.rint(phase / 2))

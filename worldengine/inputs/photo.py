@@ -46,15 +46,13 @@ def open_photo(source: Source, size: Size) -> Photo:
     with decoding("photo"):
         image = open_image(source, "photo")
         focal_px = _focal_px(image)
-        sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        original = (image.height, image.width) if sideways else image.size
+        profile, stored = image.info.get("icc_profile"), image.size
         # JPEG decodes several times faster at a reduced scale, and we shrink it anyway.
-        needed = 2 * max(size[0] / original[0], size[1] / original[1])
-        stored_width = image.width
-        image.draft(None, (math.ceil(image.width * needed), math.ceil(image.height * needed)))
-        reduction = round(stored_width / image.width)
-        profile = image.info.get("icc_profile")
+        image.draft(None, (side := max(size) * 3 // 2, side))
+        reduction = round(stored[0] / image.width)
+        drafted = image.size
         ImageOps.exif_transpose(image, in_place=True)
+        original = stored if image.size == drafted else (stored[1], stored[0])
         left, top, right, bottom = (edge / reduction for edge in centre_crop(original, size))
         image = _eight_bit(image).resize(
             size, Image.Resampling.BICUBIC, (left, top, right, bottom), reducing_gap=3

@@ -4,6 +4,7 @@ A row has 19 numbers: a timestamp, `fx fy cx cy` as shares of a 16:9 picture, tw
 3×4 world-to-camera matrix. Or it has 25: a 3×3 intrinsic matrix and a 4×4 world-to-camera one.
 """
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,7 +38,7 @@ def read_trajectory(source: File) -> Trajectory:
     rows: list[list[float]] = []
     for number, line in enumerate(text.splitlines(), 1):
         words = line.partition("#")[0].split()
-        if not words or (not rows and _is_title(words)):
+        if not words or (not rows and _is_title(line)):
             continue
         try:
             row = [float(word) for word in words]
@@ -86,6 +87,6 @@ def _uncropped(width: int, height: int) -> tuple[float, float]:
     return max(width, height * 16 / 9), max(height, width * 9 / 16)
 
 
-def _is_title(words: list[str]) -> bool:
-    """A damaged first pose must be reported, not skipped: a title is mostly not numbers."""
-    return 2 * sum(word[0] in "+-.0123456789" for word in words) <= len(words) or len(words) == 1
+def _is_title(line: str) -> bool:
+    """A damaged first pose must be reported, not skipped: a title has few numbers."""
+    return len(re.findall(r"(?:^|[\s,;])[-+.]?\d", line)) < 10

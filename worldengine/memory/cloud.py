@@ -9,8 +9,9 @@ import numpy as np
 
 from worldengine.arrays import Depth, Floats, Mask, Pixels, Pose
 from worldengine.camera import Camera, invert
+from worldengine.memory.canvas import Canvas, close_cracks
 from worldengine.memory.patch import Patch
-from worldengine.memory.raster import TILE, Canvas, draw_patch
+from worldengine.memory.raster import FADE_FROM, FADE_TO, TILE, draw_patch
 from worldengine.snapshot import Snapshot, nest, under
 
 MAX_TILES = 16_384
@@ -43,6 +44,10 @@ class Render:
     def seen(self) -> Mask:
         return self.trust > 0.5
 
+    @property
+    def blank(self) -> Mask:
+        return self.canvas.owner < 0
+
     def on_grey(self) -> Pixels:
         """As the released weights expect a guide: mid-grey where nothing was seen."""
         return np.where(self.seen[..., None], self.colour, np.uint8(127))
@@ -57,7 +62,8 @@ class Cloud:
     def of_photo(cls, image: Pixels, depth: Depth, camera: Camera) -> Self:
         return cls((Patch.cut(image, depth, np.eye(4), camera),))
 
-    def render(self, pose: Pose, camera: Camera) -> Render:
+    def render(self, pose: Pose, camera: Camera, fading: bool = True) -> Render:
+        """Without `fading`, surfaces that have begun to fade give way to what is behind them."""
         canvas = Canvas.blank(camera.width, camera.height)
         T_camera_world = invert(pose)
         for owner, patch in enumerate(self.patches):
@@ -72,7 +78,9 @@ class Cloud:
                 _warp(patch.camera, camera, T_camera_patch),
                 float(np.linalg.norm(T_camera_patch[:3, 3])),
                 float(camera.fx),
+                FADE_TO if fading else FADE_FROM,
             )
+        close_cracks(canvas)
         return Render(canvas)
 
     def plus(self, patch: Patch) -> "Cloud":

@@ -37,15 +37,19 @@ def remember(
     clear_to = _spread(depth, np.minimum) / SEEN_THROUGH
     doubted = known.seen & (known.depth < np.minimum(clear_to, RELIABLE_M))
     if doubted.mean() > _NOTICEABLE:
-        owners = set(np.unique(known.canvas.owner[doubted]).tolist())
-        cloud = Cloud(
-            tuple(
-                _uncontradicted(patch, clear_to, pose, camera) if index in owners else patch
-                for index, patch in enumerate(cloud.patches)
-            )
-        )
+        cloud = forget(cloud, clear_to, pose, camera, known.canvas.owner[doubted])
         known = cloud.render(pose, camera)
     return add_unseen(cloud, image, depth, pose, camera, ~known.seen)
+
+
+def forget(
+    cloud: Cloud, clear_to: Depth, pose: Pose, camera: Camera, owners: NDArray[np.int16]
+) -> Cloud:
+    """Drop the points of the patches `owners` that are nearer than `clear_to` in this view."""
+    patches = list(cloud.patches)
+    for index in np.unique(owners):
+        patches[index] = _uncontradicted(patches[index], clear_to, pose, camera)
+    return Cloud(tuple(patches))
 
 
 def add_unseen(

@@ -1,5 +1,7 @@
 """Questions that the cloud answers: which views overlap, and where walls are."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from worldengine.arrays import Floats, Pose
@@ -40,7 +42,7 @@ def stop_short(cloud: Cloud, start: Pose, poses: Pose) -> Pose:
     near = (patch.near(path_T3[0], reach_m).points(stride=2)[0] for patch in cloud.patches)
     points_N3 = np.concatenate(list(near))
     held = poses.copy()
-    for frame, (here, there) in enumerate(zip(path_T3, path_T3[1:], strict=False)):
+    for frame, (here, there) in enumerate(pairwise(path_T3)):
         stride = there - here
         if not stride.any():
             continue

@@ -1,57 +1,44 @@
-"""Draws a patch's points as a connected, textured surface, so that no holes open between them.
+"""Draws a patch as a connected, textured surface, in as few triangles as the view needs.
 
-Numba compiles these loops; they release the GIL and give the same bits on every run.
-`w` is inverse depth throughout: it is linear across a plane's picture, and 0 at the sky.
+One file, because Numba's cache notices changes only in the file of the function that is called.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
-
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from worldengine.arrays import Depth, Mask, Pixels
+from worldengine.arrays import Depth, Pixels
+from worldengine.memory.canvas import Canvas, inner, kernel
 
 TILE = 16
+
+_NODES = 85  # of a tile's quadtree, sides 16 to 2; the children of node n are 4n + 1 ... 4n + 4
+_EMPTY, _TORN = -1.0, 1e9
+_EDGE_RATIO = 1.04
+"""Neighbouring points whose depths differ by more than this may lie on different things."""
+_AHEAD = 0.02
+"""The least share of its old depth at which a point is drawn."""
+_SIGHT_LINE_RAD = 0.03
+"""What was seen from here hides anything later that lies this close to the line of sight."""
 
 FADE_FROM, FADE_TO = 4.0, 7.0
 """A surface fades as it comes this many times nearer than it was when seen: it is a blur."""
 
-_NODES = 85  # of a tile's quadtree, sides 16 to 2; the children of node n are 4n + 1 ... 4n + 4
-_EMPTY, _TORN = -1.0, 1e9
-_TOLERANCE_PX = 0.25
-"""How far a merged square may stray. Triangles grow by as much, which closes the cracks."""
-_EDGE_RATIO = 1.04
-"""Neighbouring points whose depths differ by more than this may lie on different things."""
+_STRAY_PX = 0.8
+"""A bound on how far a merged square may be from its points; it is seldom reached."""
+_OVERLAP_PX = 0.25
+"""Triangles grow by this much, so that few cracks open between large and small ones."""
+
 _SAME_SURFACE = 1.05
-_SIGHT_LINE_RAD = 0.03
+"""A later patch must be this much nearer than an earlier one to hide it."""
+_GAP_HANDICAP = 1 / 1.3
+"""Any real surface near a gap's far side is shown in its place."""
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Vertex = tuple[float, float, float, float, float, float, float]
-"""Screen x and y; q = old depth / new depth; old w; tile column and row; nearing factor."""
+X, Y, Q, W, U, V, NEARING = range(7)
+"""Screen position; old depth / new depth; new `w`; texture position; old / new distance."""
 
-
-def kernel(function: Function) -> Function:
-    return cast(Function, numba.njit(function, cache=True, nogil=True, error_model="numpy"))
-
-
-class Canvas(NamedTuple):
-    colour: Pixels
-    w: Depth
-    clarity: Depth
-    gap: Mask
-    """Set where the pixel only bridges the space behind an edge, with the far side's colour."""
-    bar: Depth
-    """The `w` that a later patch must exceed."""
-    owner: NDArray[np.int16]
-
-    @classmethod
-    def blank(cls, width: int, height: int) -> "Canvas":
-        shape = height, width
-        w, clarity, bar = (np.zeros(shape, np.float32) for _ in range(3))
-        colour, gap = np.zeros((*shape, 3), np.uint8), np.zeros(shape, np.bool_)
-        return cls(colour, w, clarity, gap, bar, np.full(shape, -1, np.int16))
+Slopes = tuple[float, float, float]
+"""A value that is linear on the screen: at the first vertex, per column, per row."""
 
 
 @kernel
@@ -62,7 +49,7 @@ def measure_tiles(w_NSS: Depth) -> tuple[Depth, Depth]:
     for tile, w in enumerate(w_NSS):
         ranges[tile, 0], ranges[tile, 1] = w.min(), w.max()
         for node in range(_NODES - 1, -1, -1):
-            x, y, side = _SQUARES[node]
+            x, y, side = _square(node)
             half = side // 2
             a, b, c, d = w[y, x], w[y, x + side], w[y + side, x], w[y + side, x + side]
             top, left, centre = w[y, x + half], w[y + half, x], w[y + half, x + half]
@@ -96,10 +83,10 @@ def draw_patch(
     warp_54: NDArray[np.float64],
     baseline_m: float,
     focal_px: float,
+    max_nearing: float,
 ) -> None:
     """`warp_54` is described at `_vertex`. Draw older patches first: they outrank later ones."""
     height, width = canvas.w.shape
-    # What was seen from near here had nothing in front of it, whatever later views claim.
     guard = _SIGHT_LINE_RAD / max(baseline_m, 1e-9)
     stack = np.empty(16, np.int64)
     for tile in range(len(corners_N2)):
@@ -114,30 +101,38 @@ def draw_patch(
             error = errors[tile, node] if node < _NODES else 0.0
             if error < 0:
                 continue
-            x, y, side = _SQUARES[node]
-            a = _vertex(warp_54, x0, y0, x, y, w[y, x])
-            b = _vertex(warp_54, x0, y0, x + side, y, w[y, x + side])
-            c = _vertex(warp_54, x0, y0, x, y + side, w[y + side, x])
-            d = _vertex(warp_54, x0, y0, x + side, y + side, w[y + side, x + side])
-            usable = min(a[2], b[2], c[2], d[2]) > 0
-            q = max(a[2], b[2], c[2], d[2])
-            extent_px = max(abs(a[0] - d[0]), abs(a[1] - d[1]), abs(b[0] - c[0]), abs(b[1] - c[1]))
-            strays = error * max(baseline_m, 0.1) * focal_px * q * max(q, 1.0) > _TOLERANCE_PX
+            x, y, side = _square(node)
+            old = w[y, x], w[y, x + side], w[y + side, x], w[y + side, x + side]
+            edge = side == 1 and max(old) > min(old) * _EDGE_RATIO
+            # When the near side of an edge passes the camera, the gap behind it is still in view.
+            limit = _nearest_ahead(warp_54, x0 + x, y0 + y) if edge else np.inf
+            limit = max(limit, min(old))
+            a = _vertex(warp_54, x0, y0, x, y, min(old[0], limit))
+            b = _vertex(warp_54, x0, y0, x + side, y, min(old[1], limit))
+            c = _vertex(warp_54, x0, y0, x, y + side, min(old[2], limit))
+            d = _vertex(warp_54, x0, y0, x + side, y + side, min(old[3], limit))
+            usable = min(a[Q], b[Q], c[Q], d[Q]) > 0
+            q = max(a[Q], b[Q], c[Q], d[Q])
+            extent_px = max(abs(a[X] - d[X]), abs(a[Y] - d[Y]), abs(b[X] - c[X]), abs(b[Y] - c[Y]))
+            strays = error * max(baseline_m, 0.1) * focal_px * q * max(q, 1.0) > _STRAY_PX
             if side > 1 and (not usable or (strays and extent_px > 1.5)):
-                if q > 0 or error >= _TORN:
+                if q > 0 or error > min(old) * (_EDGE_RATIO - 1):
                     for child in range(4):
                         stack[depth + child] = 4 * node + 1 + child
                     depth += 4
-            elif usable and min(a[6], b[6], c[6], d[6]) < FADE_TO:
-                far, near = min(a[3], b[3], c[3], d[3]), max(a[3], b[3], c[3], d[3])
-                gap = (
-                    side == 1 and near > far * _EDGE_RATIO and extent_px > 1 + 2 * q * warp_54[4, 3]
-                )
+            elif usable and min(a[NEARING], b[NEARING], c[NEARING], d[NEARING]) < max_nearing:
+                gap = edge and extent_px > 1 + 2 * min(a[Q], b[Q], c[Q], d[Q]) * warp_54[4, 3]
                 _triangle(canvas, owner, guard, texture, a, b, c, gap)
                 _triangle(canvas, owner, guard, texture, d, c, b, gap)
 
 
-@kernel
+@inner
+def _nearest_ahead(warp: NDArray[np.float64], x: float, y: float) -> float:
+    """The largest `w` at which a pixel of the patch is still in front of the camera."""
+    return (2 * _AHEAD - _apply(warp, x, y, 0.0)[2]) / warp[2, 3] if warp[2, 3] < 0 else np.inf
+
+
+@inner
 def _in_view(
     warp: NDArray[np.float64], x0: int, y0: int, far: float, near: float, width: int, height: int
 ) -> bool:
@@ -154,7 +149,7 @@ def _in_view(
     return inside == 15
 
 
-@kernel
+@inner
 def _apply(m: NDArray[np.float64], x: float, y: float, w: float) -> tuple[float, float, float]:
     return (
         m[0, 0] * x + m[0, 1] * y + m[0, 2] + m[0, 3] * w,
@@ -163,7 +158,7 @@ def _apply(m: NDArray[np.float64], x: float, y: float, w: float) -> tuple[float,
     )
 
 
-@kernel
+@inner
 def _vertex(warp: NDArray[np.float64], x0: int, y0: int, u: int, v: int, w: float) -> Vertex:
     """A point on the screen; q = 0 if it is missing or behind the camera.
 
@@ -171,15 +166,15 @@ def _vertex(warp: NDArray[np.float64], x0: int, y0: int, u: int, v: int, w: floa
     (1/fx, 1/fy, cx, cy) and row 4 the new camera's position in the old one, then the zoom.
     """
     x, y, z = _apply(warp, x0 + u, y0 + v, w)
-    if w == 0 or z < 0.02:
+    if w == 0 or z < _AHEAD:
         return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     rx, ry = (x0 + u - warp[3, 2]) * warp[3, 0], (y0 + v - warp[3, 3]) * warp[3, 1]
     dx, dy, dz = rx - warp[4, 0] * w, ry - warp[4, 1] * w, 1 - warp[4, 2] * w
     nearing = np.sqrt((rx * rx + ry * ry + 1) / (dx * dx + dy * dy + dz * dz))
-    return x / z, y / z, 1 / z, np.float64(w), float(u), float(v), nearing
+    return x / z, y / z, 1 / z, w / z, float(u), float(v), nearing
 
 
-@kernel
+@inner
 def _triangle(
     canvas: Canvas,
     owner: int,
@@ -190,75 +185,101 @@ def _triangle(
     c: Vertex,
     gap: bool,
 ) -> None:
+    """No later patch with a `w` below `guard` may hide what this draws."""
     colour, w_HW, clarity_HW, gap_HW, bar_HW, owner_HW = canvas
     height, width = w_HW.shape
-    left = max(np.ceil(min(a[0], b[0], c[0]) - _TOLERANCE_PX), 0.0)
-    right = min(np.floor(max(a[0], b[0], c[0]) + _TOLERANCE_PX), width - 1.0)
-    top = max(np.ceil(min(a[1], b[1], c[1]) - _TOLERANCE_PX), 0.0)
-    bottom = min(np.floor(max(a[1], b[1], c[1]) + _TOLERANCE_PX), height - 1.0)
-    area = (b[0] - a[0]) * (c[1] - a[1]) - (c[0] - a[0]) * (b[1] - a[1])
+    left = max(np.ceil(min(a[X], b[X], c[X]) - _OVERLAP_PX), 0.0)
+    right = min(np.floor(max(a[X], b[X], c[X]) + _OVERLAP_PX), width - 1.0)
+    top = max(np.ceil(min(a[Y], b[Y], c[Y]) - _OVERLAP_PX), 0.0)
+    bottom = min(np.floor(max(a[Y], b[Y], c[Y]) + _OVERLAP_PX), height - 1.0)
+    area = (b[X] - a[X]) * (c[Y] - a[Y]) - (c[X] - a[X]) * (b[Y] - a[Y])
     if left > right or top > bottom or area <= 1e-9:  # a negative area is the surface's back
         return
 
-    # The weights of b and c change by these amounts from one pixel to the next.
-    bx, by = (c[1] - a[1]) / area, (a[0] - c[0]) / area
-    cx, cy = (a[1] - b[1]) / area, (b[0] - a[0]) / area
-    wa, wb, wc = a[2] * a[3], b[2] * b[3], c[2] * c[3]
-    far = a if wa <= min(wb, wc) else b if wb <= wc else c
-    for row in range(int(top), int(bottom) + 1):
-        b0, c0 = by * (row - a[1]) - bx * a[0], cy * (row - a[1]) - cx * a[0]
-        first, last = _clip(left, right, b0, bx, by)
-        first, last = _clip(first, last, c0, cx, cy)
-        first, last = _clip(first, last, 1 - b0 - c0, -bx - cx, by + cy)
-        for column in range(int(np.ceil(first)), int(np.floor(last)) + 1):
-            kb, kc = b0 + bx * column, c0 + cx * column
-            ka = 1 - kb - kc
-            w = min(max(ka * wa + kb * wb + kc * wc, min(wa, wb, wc)), max(wa, wb, wc))
-            if gap:
-                w = far[2] * far[3]
-            rank = w / 1.3 if gap else w  # any real surface near the far side beats a gap
+    # Each vertex's weight is linear on the screen, and so is all that follows from them.
+    kb = 0.0, (c[Y] - a[Y]) / area, (a[X] - c[X]) / area
+    kc = 0.0, (a[Y] - b[Y]) / area, (b[X] - a[X]) / area
+    edges = _edge(_slopes(kb, kc, 1.0, 0.0, 0.0)), _edge(kb), _edge(kc)
+    x0, y0 = a[X], a[Y]
+    if gap:
+        a = b = c = a if a[W] <= min(b[W], c[W]) else b if b[W] <= c[W] else c
+    w_far, w_near = min(a[W], b[W], c[W]), max(a[W], b[W], c[W])
+    ws, qs = _slopes(kb, kc, a[W], b[W], c[W]), _slopes(kb, kc, a[Q], b[Q], c[Q])
+    us = _slopes(kb, kc, a[U] * a[Q], b[U] * b[Q], c[U] * c[Q])
+    vs = _slopes(kb, kc, a[V] * a[Q], b[V] * b[Q], c[V] * c[Q])
+    nearing = _slopes(kb, kc, a[NEARING], b[NEARING], c[NEARING])
+    handicap = _GAP_HANDICAP if gap else 1.0
+
+    for row in range(np.uint64(top), np.uint64(bottom + 1)):
+        dy = row - y0
+        first, last = left, right
+        for at_first, per_row, side in edges:
+            crossing = x0 + at_first + per_row * dy
+            first = max(first, np.ceil(crossing)) if side > 0 else first
+            last = min(last, np.floor(crossing)) if side < 0 else last
+        if first > last:
+            continue
+        for column in range(np.uint64(first), np.uint64(last + 1)):
+            dx = column - x0
+            w = min(max(_at(ws, dx, dy), w_far), w_near)
             if owner_HW[row, column] != owner:
-                if rank <= bar_HW[row, column]:
-                    continue
-            elif rank <= w_HW[row, column] / (1.3 if gap_HW[row, column] else 1.0):
-                continue
-            nearing = ka * a[6] + kb * b[6] + kc * c[6]
-            clarity = min(max((FADE_TO - nearing) * (1 / (FADE_TO - FADE_FROM)), 0.0), 1.0)
-            if gap:
-                u, v = far[4], far[5]
+                rival = bar_HW[row, column]
             else:
-                ka, kb, kc = ka * a[2], kb * b[2], kc * c[2]
-                scale = 1 / (ka + kb + kc)
-                u = (ka * a[4] + kb * b[4] + kc * c[4]) * scale
-                v = (ka * a[5] + kb * b[5] + kc * c[5]) * scale
-            _sample(texture, u, v, colour, row, column)
+                rival = w_HW[row, column] * (_GAP_HANDICAP if gap_HW[row, column] else 1.0)
+            if w * handicap <= rival:
+                continue
+            scale = 256 / _at(qs, dx, dy)
+            _sample(texture, _at(us, dx, dy) * scale, _at(vs, dx, dy) * scale, colour, row, column)
+            clarity = (FADE_TO - _at(nearing, dx, dy)) * (1 / (FADE_TO - FADE_FROM))
             trusted = clarity > 0.5 and not gap
-            bar_HW[row, column] = max(w * _SAME_SURFACE, guard) if trusted else rank * 0.9
-            w_HW[row, column], clarity_HW[row, column] = w, clarity
+            bar_HW[row, column] = max(w * _SAME_SURFACE, guard) if trusted else 0.9 * w * handicap
+            w_HW[row, column], clarity_HW[row, column] = w, min(max(clarity, 0.0), 1.0)
             gap_HW[row, column], owner_HW[row, column] = gap, owner
 
 
-@kernel
-def _clip(first: float, last: float, at_zero: float, dx: float, dy: float) -> tuple[float, float]:
-    """Narrow a row's span to where a vertex's weight, `at_zero + dx * column`, is positive."""
-    at_zero += _TOLERANCE_PX * (abs(dx) + abs(dy))
-    if dx > 0:
-        return min(max(first, -at_zero / dx), last + 1), last
-    if dx < 0:
-        return first, max(min(last, -at_zero / dx), first - 1)
-    return first, last if at_zero >= 0 else first - 1
+@inner
+def _slopes(kb: Slopes, kc: Slopes, a: float, b: float, c: float) -> Slopes:
+    return a, kb[1] * (b - a) + kc[1] * (c - a), kb[2] * (b - a) + kc[2] * (c - a)
 
 
-@kernel
+@inner
+def _at(slopes: Slopes, dx: float, dy: float) -> float:
+    return slopes[0] + slopes[2] * dy + slopes[1] * dx
+
+
+@inner
+def _edge(weight: Slopes) -> tuple[float, float, float]:
+    """Where a weight crosses zero on the first vertex's row, per row, and which side is inside."""
+    at_first, per_column, per_row = weight
+    if abs(per_column) < 1e-12:  # a level edge, which the range of rows already respects
+        return 0.0, 0.0, 0.0
+    grown = at_first + _OVERLAP_PX * (abs(per_column) + abs(per_row))
+    return -grown / per_column, -per_row / per_column, per_column
+
+
+@inner
 def _sample(texture: Pixels, u: float, v: float, colour: Pixels, row: int, column: int) -> None:
-    """Bilinear, in 8-bit fixed point."""
-    x = min(max(int(u * 256 + 0.5), 0), TILE * 256 - 1)
-    y = min(max(int(v * 256 + 0.5), 0), TILE * 256 - 1)
+    """Bilinear, at a position in 256ths of a texel."""
+    end = (len(texture) - 1) * 256 - 1
+    x, y = min(max(int(u + 0.5), 0), end), min(max(int(v + 0.5), 0), end)
     i, j, s, t = y >> 8, x >> 8, x & 255, y & 255
+    upper = _texel(texture, i, j) * (256 - s) + _texel(texture, i, j + 1) * s
+    lower = _texel(texture, i + 1, j) * (256 - s) + _texel(texture, i + 1, j + 1) * s
+    mixed = (upper >> 4 & 0xFFF00FFF00FFF) * (256 - t) + (lower >> 4 & 0xFFF00FFF00FFF) * t
     for k in range(3):
-        upper = texture[i, j, k] * (256 - s) + texture[i, j + 1, k] * s
-        lower = texture[i + 1, j, k] * (256 - s) + texture[i + 1, j + 1, k] * s
-        colour[row, column, k] = (upper * (256 - t) + lower * t + 32768) >> 16
+        colour[row, column, k] = (mixed + 0x8000080000800) >> (20 * k + 12)
+
+
+@inner
+def _texel(texture: Pixels, i: int, j: int) -> int:
+    """Three channels 20 bits apart, so that one multiplication weighs them all."""
+    rgb = texture[np.uint64(i), np.uint64(j)]
+    return int(np.int64(rgb[0]) | np.int64(rgb[1]) << 20 | np.int64(rgb[2]) << 40)
+
+
+@inner
+def _square(node: int) -> tuple[int, int, int]:
+    return _SQUARES[node, 0], _SQUARES[node, 1], _SQUARES[node, 2]
 
 
 def _quadtree() -> NDArray[np.int64]:

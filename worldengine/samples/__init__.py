@@ -1,4 +1,4 @@
-"""Pictures to start from. The photos are scaled-down crops, from Debian's lomiri-wallpapers-16.04."""
+"""Pictures to start from. The photos are reduced crops from Debian's lomiri-wallpapers-16.04."""
 
 from dataclasses import dataclass
 from pathlib import Path

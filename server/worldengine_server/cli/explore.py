@@ -15,7 +15,9 @@ KEY_SECONDS = 2
 
 
 def explore(
-    photo: Annotated[Path, Argument(help="A photo, or a sample: trail, meadow or street.")],
+    photo: Annotated[
+        Path | None, Argument(help="A photo, or a sample: trail, meadow or street.")
+    ] = None,
     keys: Annotated[str | None, Option(help="Like w,w,a,wd. Each lasts two seconds.")] = None,
     trajectory: Annotated[Path | None, Option(help="A camera path, a pose for each frame.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="The MP4 to write.")] = Path("walk.mp4"),
@@ -44,7 +46,7 @@ def explore(
 
     if not output.parent.is_dir() or output.is_dir():
         raise BadParameter("name a file in a folder that exists", param_hint="--output")
-    if not photo.exists() and (sample := SAMPLES.get(str(photo))):
+    if photo and not photo.exists() and (sample := SAMPLES.get(str(photo))):
         photo, depth = sample.image, depth or sample.depth
     settings = {"seed": seed} | dict(pair.partition("=")[::2] for pair in setting or ())
     engine = Engine(

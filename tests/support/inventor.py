@@ -1,0 +1,49 @@
+"""A generator that shows what the cloud has seen, and invents the rest anew at every step."""
+
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from worldengine.generators.base import Clip
+from worldengine.memory.cloud import Cloud
+from worldengine.memory.patch import Patch
+from worldengine.registry import PREVIEW
+
+INVENTOR = replace(PREVIEW, name="inventor", loader=f"{__name__}:load")
+
+
+class Inventor:
+    identity = "inventor"
+    capacity = 8
+
+    def __init__(self, camera=None, settings=None):
+        self.camera, self.settings = camera, settings
+
+    def start(self, photo, camera, settings):
+        return Inventor(camera, settings)
+
+    restore = start
+
+    def step(self, request):
+        yield
+        camera, cloud = self.camera, request.cloud
+        if not self.settings.memory:
+            cloud = Cloud((Patch.cut(request.frame, request.depth, request.poses[0], camera),))
+        random = np.random.default_rng([self.settings.seed, request.number])
+        blobs = Image.fromarray(random.integers(256, size=(9, 16, 3), dtype=np.uint8))
+        invented = np.asarray(blobs.resize((camera.width, camera.height), Image.Resampling.BICUBIC))
+        renders = [cloud.render(pose, camera) for pose in request.poses[1:]]
+        frames = np.stack([np.where(r.seen[..., None], r.colour, invented) for r in renders])
+        depth = np.where(renders[-1].seen, renders[-1].depth, np.float32(random.uniform(10, 14)))
+        return Clip(frames, depth=depth)
+
+    def snapshot(self):
+        return {}
+
+    def close(self):
+        pass
+
+
+def load(spec, runtime):
+    return Inventor()

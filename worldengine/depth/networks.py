@@ -1,0 +1,109 @@
+"""Depth Pro and Depth Anything. transformers' own image processors would need torchvision."""
+
+import math
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.nn.functional import interpolate
+from transformers import AutoModelForDepthEstimation, PreTrainedModel
+
+from worldengine.acceleration.accelerator import open_accelerator
+from worldengine.arrays import Floats, Pixels
+from worldengine.camera import Camera
+from worldengine.checkpoints.progress import reporting
+from worldengine.depth.base import FAR_M, NEAR_M, DepthSource, Estimate
+from worldengine.depth.metric import to_metres
+from worldengine.errors import CheckpointMismatch, StepFailed
+from worldengine.generators.base import Runtime
+
+
+class DepthPro:
+    """Metric depth and a focal length."""
+
+    name = "depth-pro"
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._side = round(model.config.patch_size / min(model.config.scaled_images_ratios))
+
+    @torch.inference_mode()
+    def estimate(self, image: Pixels, camera: Camera) -> Estimate:
+        image_13HW = 2 * _floats(image, self._model) - 1
+        square_13HW = interpolate(image_13HW, (self._side, self._side), mode="bilinear")
+        output = self._model(square_13HW.to(self._model.dtype))
+        # The network's inverse depth is for a focal length equal to the picture's width.
+        inverse_HW = _at_size(output.predicted_depth, camera) * (camera.width / camera.fx)
+        depth = (1 / inverse_HW.clip(1 / FAR_M, 1 / NEAR_M)).astype("float32")
+        fov_deg = 0.0 if output.field_of_view is None else float(output.field_of_view)
+        if not 1 < fov_deg < 170:
+            return Estimate(depth)
+        return Estimate(depth, camera.width / 2 / math.tan(math.radians(fov_deg) / 2))
+
+
+class DepthAnything:
+    """Disparity up to scale and shift, which `to_metres` then fixes."""
+
+    name = "depth-anything"
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        # It was trained at 518 pixels; a CPU gets a third of that work, to start a world sooner.
+        self._short_side = 518 if model.device.type == "cuda" else 308
+        imagenet = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]
+        self._mean, self._std = torch.tensor(imagenet, device=model.device)[..., None, None]
+
+    @torch.inference_mode()
+    def estimate(self, image: Pixels, camera: Camera) -> Estimate:
+        patch, scale = self._model.config.patch_size, self._short_side / min(image.shape[:2])
+        size = [round(side * scale / patch) * patch for side in image.shape[:2]]
+        image_13HW = interpolate(_floats(image, self._model), size, mode="bicubic", antialias=True)
+        output = self._model(((image_13HW - self._mean) / self._std).to(self._model.dtype))
+        return Estimate(to_metres(_at_size(output.predicted_depth, camera), camera))
+
+
+def load(folder: Path, runtime: Runtime) -> DepthSource:
+    """Load either network from a folder in transformers' layout, strictly."""
+    device = open_accelerator(runtime).device
+    try:
+        with reporting(runtime.progress, "Loading the depth network", 1) as advance:
+            model, report = AutoModelForDepthEstimation.from_pretrained(
+                folder,
+                # Not bf16: its 8 bits would cut smooth ground into terraces.
+                dtype=torch.float16 if device.type == "cuda" else torch.float32,
+                use_safetensors=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+            advance(1)
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).partition("\n")[0]
+        raise CheckpointMismatch(
+            f"The depth network in {folder} is missing, truncated or damaged ({cause}). "
+            "Download it again."
+        ) from error
+    for kind in ("missing", "unexpected", "mismatched"):
+        if names := sorted(report[f"{kind}_keys"]):
+            raise CheckpointMismatch(
+                f"The depth network in {folder} has {len(names)} {kind} tensors, "
+                f"such as {names[0]}. Download it again."
+            )
+    match model.config.model_type:
+        case "depth_pro":
+            return DepthPro(model.to(device))
+        case "depth_anything":
+            return DepthAnything(model.to(device))
+    raise CheckpointMismatch(f"{folder} holds neither Depth Pro nor Depth Anything.")
+
+
+def _floats(image: Pixels, model: PreTrainedModel) -> Tensor:
+    return torch.tensor(image, device=model.device).permute(2, 0, 1)[None] / 255
+
+
+def _at_size(values_1hw: Tensor, camera: Camera) -> Floats:
+    size = camera.height, camera.width
+    values_HW = interpolate(values_1hw[None].float(), size, mode="bilinear")[0, 0].cpu()
+    if not values_HW.isfinite().all():
+        raise StepFailed("The depth network gave NaN. The world is unchanged; try again.")
+    return values_HW.numpy()
