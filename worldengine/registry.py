@@ -124,6 +124,7 @@ WAN_CAMERA = replace(
 MODELS = {
     spec.name: spec for spec in (MAGICWORLD, MAGICWORLD_FAST, MAGICWORLD_BASE, WAN_CAMERA, PREVIEW)
 }
+GPU_MODELS = MAGICWORLD, MAGICWORLD_FAST, PREVIEW
 
 
 def resolve(model: str | Path | ModelSpec) -> ModelSpec:
@@ -144,7 +145,7 @@ def default_models(device: str | None = None) -> tuple[list[ModelSpec], str]:
     """What this machine serves when none is named, the default first, and why."""
     if reason := missing_gpu(device):
         return [PREVIEW], reason
-    return [MAGICWORLD, MAGICWORLD_FAST, PREVIEW], "a CUDA GPU of 20 GB or more was found"
+    return list(GPU_MODELS), "a CUDA GPU of 20 GB or more was found"
 
 
 def _kind_of(folder: Path) -> ModelSpec:
