@@ -16,12 +16,11 @@ from itertools import count
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.redis import PATIENCE_S, RedisServer, free_port, wait_until
 from worldengine.registry import ModelSpec
 from worldengine.samples import SAMPLES
-
-__all__ = ["Cluster", "Server", "cluster", "free_port", "serve", "wait_until"]
 
 ROOT = Path(__file__).parents[2]
 PHOTO = SAMPLES["trail"].image
@@ -111,6 +110,10 @@ class Server(Process):
         wait_until(settled, "the models", 3 * PATIENCE_S)
         return self
 
+    def wait_workers(self, count):
+        """Each of a worker's ready models counts once."""
+        wait_until(lambda: self.metric("worldengine_workers", state="ready") == count, "workers")
+
     def create(self, photo=PHOTO, depth=None, **fields):
         """Start a session and return its id."""
         files = {"image": Path(photo).read_bytes()} | ({"depth": depth} if depth else {})
@@ -118,6 +121,31 @@ class Server(Process):
 
     def act(self, session, **action):
         return checked(self.http.post(f"/sessions/{session}/act", json=action)).json()
+
+    def begin(self, session, **action):
+        """Start an act without waiting, and return the URL to poll."""
+        headers = {"Prefer": "respond-async"}
+        response = self.http.post(f"/sessions/{session}/act", json=action, headers=headers)
+        return checked(response).headers["Location"]
+
+    def finish(self, url):
+        """The response that a begun act ends with."""
+        return self.http.get(url, headers={"Prefer": f"wait={PATIENCE_S}"})
+
+    def post(self, url, **body):
+        return checked(self.http.post(url, json=body or None)).json()
+
+    def frame(self, session):
+        """The current frame's PNG."""
+        return self.get(self.session(session)["frame_url"]).content
+
+    def metric(self, name, **labels):
+        """The sum of the matching samples."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
 
     def get(self, url):
         return checked(self.http.get(url))
@@ -134,6 +162,12 @@ class Server(Process):
 def checked(response):
     assert response.is_success, f"{response.status_code}: {response.text}"
     return response
+
+
+def problem(response):
+    """The status and the code of an error."""
+    assert response.headers["Content-Type"] == "application/problem+json", response.text
+    return response.status_code, response.json()["code"]
 
 
 @contextmanager
@@ -159,6 +193,16 @@ class Cluster:
         self._stack.callback(server.kill)
         self._stack.callback(server.http.close)
         return server
+
+    def ready(self, *arguments, workers=1, api=(), **options):
+        """A replica and its warmed workers, which take `arguments` and `options`."""
+        server, started = (
+            self.api(*api),
+            [self.worker(*arguments, **options) for _ in range(workers)],
+        )
+        server.wait_ready()
+        server.wait_workers(workers * max(len(options.get("models", ())), 1))
+        return server, *started
 
     def worker(self, *arguments, **options):
         worker = Process(self.folder, "worker", "--redis", self.redis.url, *arguments, **options)

@@ -1,6 +1,9 @@
 """Routes that move through a world."""
 
+import asyncio
+import re
 from collections import Counter
+from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,7 +15,7 @@ from worldengine.actions import Keys, Move, Poses, parse_action
 from worldengine.settings import Frozen, Prompt
 from worldengine_server.api.access import digest
 from worldengine_server.api.problems import Failed
-from worldengine_server.api.service import App, Own, Service
+from worldengine_server.api.service import NO_ACT, App, Own, Service
 from worldengine_server.api.sessions import RetryKey, step_url
 from worldengine_server.errors import NotFound
 from worldengine_server.schemas import ActProgress, ActResult, StepSummary
@@ -62,6 +65,10 @@ ActBody = Annotated[
         },
     ),
 ]
+Prefer = Annotated[
+    str,
+    Header(description="`respond-async` answers 202 at once, or with `wait=20` after 20 seconds."),
+]
 _UNFINISHED: dict[int | str, dict[str, Any]] = {
     202: {"model": ActProgress, "description": "Not finished yet"}
 }
@@ -73,7 +80,7 @@ async def act(
     session: Own,
     app: App,
     retry_key: RetryKey = None,
-    prefer: Annotated[str, Header(description="`respond-async` answers 202 at once.")] = "",
+    prefer: Prefer = "",
 ) -> Response:
     """Take one action, in as many steps as it needs."""
     job = Job(
@@ -84,30 +91,46 @@ async def act(
         prompt=body.prompt,
     )
     await run_in_threadpool(jobs.submit, app.db, session, job)
-    if "respond-async" in prefer.lower():
-        progress = await run_in_threadpool(_progress, app, session, job)
-        progress.headers["Preference-Applied"] = "respond-async"
-        return progress
-    outcome = await app.outcome(session, job.id)
-    return await run_in_threadpool(_result, app, session, job.id, outcome)
+    if "respond-async" not in prefer.lower():
+        outcome = await app.outcome(session, job.id)
+        return await run_in_threadpool(_result, app, session, job.id, outcome)
+    if _wait_s(prefer):
+        return await get_act(job.id, session, app, prefer)
+    accepted = await run_in_threadpool(_progress, app, session, job)
+    accepted.headers["Preference-Applied"] = "respond-async"
+    return accepted
 
 
 @router.get("/acts/{act}", response_model=ActResult, responses=_UNFINISHED)
-def get_act(act: Annotated[str, Path(description="The act.")], session: Own, app: App) -> Response:
+async def get_act(
+    act: Annotated[str, Path(description="The act.")], session: Own, app: App, prefer: Prefer = ""
+) -> Response:
     """202 until the act ends, then what the waiting call would have answered."""
-    job = app.db.get(JOBS.of(session.id), act)
+    if seconds := _wait_s(prefer):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await app.outcome(session, act)
+    return await run_in_threadpool(_state, app, session, act)
+
+
+def _wait_s(prefer: str) -> int:
+    wait = re.search(r"\bwait=(\d{1,6})", prefer.lower())
+    return int(wait[1]) if wait else 0
+
+
+def _state(app: Service, session: Session, act_id: str) -> Response:
+    job = app.db.get(JOBS.of(session.id), act_id)
     if job and job.kind == "act":
         return _progress(app, session, job)
-    if act != session.id and (outcome := app.db.get(OUTCOMES.of(session.id), act)):
-        return _result(app, session, act, outcome)
-    raise NotFound("This session has no such act.")
+    if act_id != session.id and (outcome := app.db.get(OUTCOMES.of(session.id), act_id)):
+        return _result(app, session, act_id, outcome)
+    raise NotFound(NO_ACT)
 
 
 def _progress(app: Service, session: Session, job: Job) -> Response:
     done, url = jobs.steps_done(job, app.sessions.head(session)), _url(session, job.id)
-    progress = ActProgress(
-        id=job.id, state="running" if done else "queued", url=url, steps_done=done
-    )
+    state = "running" if done else "queued"
+    progress = ActProgress(id=job.id, state=state, url=url, steps_done=done)
     headers = {"Location": url, "Retry-After": "1"}
     return Response(progress.model_dump_json(), 202, headers, "application/json")
 
@@ -119,7 +142,7 @@ def _result(app: Service, session: Session, act_id: str, outcome: Outcome) -> Re
     if outcome.problem:
         raise Failed(outcome.problem.model_copy(update={"steps": summaries}))
     if last is None:
-        raise NotFound("This session has no such act.")
+        raise NotFound(NO_ACT)
     timings: Counter[str] = Counter()
     for step in steps:
         timings.update(step.timings)

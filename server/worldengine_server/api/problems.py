@@ -24,7 +24,7 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 
 
 class Failed(WorldEngineError):
-    """An error that a worker reported."""
+    """What a worker has reported. It is final, so it carries no `Retry-After`."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.detail)
@@ -55,7 +55,7 @@ def problem_of(error: Exception) -> Problem:
 def respond(error: Exception) -> Response:
     problem = problem_of(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
-    if problem.status in (429, 503):
+    if problem.status in (429, 503) and not isinstance(error, Failed):
         headers["Retry-After"] = "1" if problem.status == 429 else "5"
     if problem.status == 401:
         headers["WWW-Authenticate"] = "Bearer"

@@ -16,8 +16,9 @@ from worldengine.errors import InvalidInput, ModelUnavailable
 from worldengine_server.api.access import Access
 from worldengine_server.api.channels import Channels
 from worldengine_server.api.metrics import Metrics
+from worldengine_server.api.problems import Failed
 from worldengine_server.errors import NotFound, StoreUnavailable
-from worldengine_server.schemas import ModelInfo
+from worldengine_server.schemas import ModelInfo, Problem
 from worldengine_server.state import cleanup, jobs
 from worldengine_server.state.database import Database
 from worldengine_server.state.records import FINISHED, JOBS, OUTCOMES, Outcome, Session
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 PATIENCE_S = 30
 """How long a call waits for a worker or the store to come, or to come back."""
+
+NO_ACT = "This session has no such act."
 
 _RECHECK_S = 0.5
 
@@ -66,7 +69,8 @@ class Service:
             if info and info.state == "ready":
                 return info
             if info and info.state == "failed":
-                raise ModelUnavailable(f"{info.name} failed to load: {info.error}")
+                error = ModelUnavailable(f"{info.name} failed to load: {info.error}")
+                raise Failed(Problem.of(error))
             if models and not info:
                 raise InvalidInput(f"model: this server offers only {', '.join(models)}.")
             if time.monotonic() > deadline:
@@ -104,7 +108,7 @@ class Service:
     def _served(self, session: Session, job_id: str, patient: bool) -> bool:
         jobs.check_exists(self.db, session)
         if not self.db.get(JOBS.of(session.id), job_id) and not self._finished(session, job_id):
-            raise NotFound("The store has lost this call; send it again.")
+            raise NotFound(NO_ACT)
         workers = jobs.read_pool(self.db).workers.values()
         if any(w.offers[session.model].slots for w in workers if session.model in w.offers):
             return True

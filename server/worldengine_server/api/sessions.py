@@ -9,6 +9,7 @@ from fastapi import APIRouter, Body, Form, Header, Query, UploadFile
 from pydantic import Field, StrictInt
 from starlette.concurrency import run_in_threadpool
 
+from worldengine.errors import InvalidInput
 from worldengine.inputs.scene import open_scene
 from worldengine.settings import Frozen, Prompt, Settings
 from worldengine_server.api.access import digest
@@ -34,7 +35,11 @@ RetryKey = Annotated[
 
 
 class NewSession(Settings):
-    image: UploadFile = Field(description="A photo of up to 50 MB and 120 megapixels.")
+    image: UploadFile | None = Field(
+        None,
+        description="A photo of up to 50 MB and 120 megapixels. Only a model that can start from "
+        "`prompt` alone does without.",
+    )
     depth: UploadFile | None = Field(
         None, description="16-bit PNG in millimetres, or `.npy` in metres; 0 is unknown."
     )
@@ -65,6 +70,8 @@ async def create_session(
     retry_key: RetryKey = None,
 ) -> SessionView:
     """Start a world from a photo."""
+    if not form.image and not form.prompt:
+        raise InvalidInput("image: send a photo in this field of a multipart form.")
     settings = Settings(**form.model_dump(include=set(Settings.model_fields)))
     model = await app.ready_model(form.model)
     scene = await to_thread.run_sync(_scene, form, model, limiter=app.decoders)
@@ -106,9 +113,16 @@ def delete_session(session: Own, app: App) -> None:
 
 
 @router.post("/{id}/undo")
-def undo(session: Own, app: App, body: TargetBody = None, step: TargetQuery = None) -> SessionView:
+def undo(
+    session: Own,
+    app: App,
+    body: TargetBody = None,
+    step: TargetQuery = None,
+    retry_key: RetryKey = None,
+) -> SessionView:
     """Take back the last act, or go to a step. Acts that are running or waiting are cancelled."""
-    app.sessions.undo(session, body.step if body and step is None else step)
+    to = body.step if body and step is None else step
+    app.sessions.undo(session, to, digest(retry_key, repr(to)) if retry_key else None)
     return view(app.db, session)
 
 
@@ -183,6 +197,8 @@ def _origin(owner: str, retry_key: str | None, *request: str | bytes) -> Origin:
 
 
 def _scene(form: NewSession, model: ModelInfo) -> bytes:
+    if not form.image:
+        return b""
     depth = form.depth.file if form.depth and form.depth.size else None
     size = model.width, model.height
     return open_scene(form.image.file, size, depth, form.intrinsics).to_bytes()

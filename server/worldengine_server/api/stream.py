@@ -148,9 +148,10 @@ class Connection:
         if self._viewer.token is not None:
             raise Forbidden("This link can only watch.")
         try:
-            message = validated(Incoming, json.loads(text)).root
-        except (json.JSONDecodeError, RecursionError):
+            fields = json.loads(text)
+        except (ValueError, RecursionError):
             raise InvalidInput("Send each message as JSON text.") from None
+        message = validated(Incoming, fields).root
         if isinstance(message, InspectMessage):
             self._viewer.inspecting = message.on
             self._ask_to_warm()

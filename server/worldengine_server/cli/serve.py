@@ -66,7 +66,7 @@ def serve(
     log_as_json()
     engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
     validated(Options, engine)
-    models = [] if redis else [resolve(name) for name in model or ()]
+    models = [] if redis else [resolve(name) for name in dict.fromkeys(model or ())]
     config = WorkerConfig(
         redis, data, models, engine, slots, idle_seconds, hang_seconds, EMBEDDED_DRAIN_S
     )
@@ -107,7 +107,7 @@ def worker(
     from worldengine_server.worker.process import run_worker
 
     engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
-    models = [resolve(name) for name in model or ()]
+    models = [resolve(name) for name in dict.fromkeys(model or ())]
     health = (health_host, health_port) if health_port else None
     run_worker(
         WorkerConfig(

@@ -1,7 +1,9 @@
 """Removing what is no longer wanted. Every replica may do this, at any time and more than once."""
 
+from typing import Any
+
 from worldengine_server.state import jobs
-from worldengine_server.state.database import Database
+from worldengine_server.state.database import Database, Table
 from worldengine_server.state.records import (
     BELL,
     CONTROLS,
@@ -28,7 +30,16 @@ from worldengine_server.state.records import (
 )
 
 _LATE_WRITES_S = 60
-_BY_SESSION = HEADS, USED, SHARES, LEASES, FENCES, STRIKES, CONTROLS, INSPECTED_UNTIL
+_BY_SESSION: list[Table[Any]] = [
+    HEADS,
+    USED,
+    SHARES,
+    LEASES,
+    FENCES,
+    STRIKES,
+    CONTROLS,
+    INSPECTED_UNTIL,
+]
 
 
 def delete(db: Database, session: Session, last_used: float | None = None) -> None:

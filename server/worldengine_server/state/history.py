@@ -8,8 +8,10 @@ from worldengine_server.errors import NotFound, OutOfReach
 from worldengine_server.state.database import Database
 from worldengine_server.state.records import SNAPSHOTS, STEPS, Manifest, Session, StepRecord
 
-KEPT_SNAPSHOTS = 12
-"""Besides the photo's, and the one that undoing the last act needs."""
+KEPT_RECENT = 4
+MILESTONE_EVERY = 8
+KEPT_MILESTONES = 7
+"""Recent snapshots make undo quick; every eighth is kept for longer, so that it reaches far."""
 
 _LONGEST_WALK = 500
 
@@ -48,7 +50,8 @@ def find_step(db: Database, session: Session, step_id: str) -> StepRecord:
 
 
 def snapshot_for(db: Database, session: Session, step: StepRecord) -> Manifest:
-    if manifest := db.get(SNAPSHOTS.of(session.id), step.base):
+    found = db.some(SNAPSHOTS.of(session.id), [step.base, step.milestone])
+    if manifest := found.get(step.base) or found.get(step.milestone):
         return manifest
     raise OutOfReach(
         f"Step {step.number} is too far back to rebuild. Choose a later one, or step 0. "
@@ -76,16 +79,16 @@ def save_snapshot(
             by_digest[digest] = f"{digest}-{step.id}"
             db.blobs.put(f"{step.session}/{by_digest[digest]}", data)
         files[part] = by_digest[digest]
-    return Manifest(step.number, db.now(), files)
+    return Manifest(step.number, db.now(), step.milestone == step.id, files)
 
 
-def worth_keeping(snapshots: Mapping[str, Manifest], act_base: str) -> dict[str, Manifest]:
-    newest = sorted(snapshots, key=lambda step: snapshots[step].taken)[-KEPT_SNAPSHOTS:]
-    return {
-        step: manifest
-        for step, manifest in snapshots.items()
-        if step in newest or step == act_base or manifest.number == 0
-    }
+def worth_keeping(snapshots: Mapping[str, Manifest], act_start: StepRecord) -> dict[str, Manifest]:
+    """The newest, the photo's, and those that undoing the act in hand would need."""
+    by_age = sorted(snapshots, key=lambda step: snapshots[step].taken)
+    milestones = [step for step in by_age if snapshots[step].milestone]
+    kept = {*by_age[-KEPT_RECENT:], *milestones[-KEPT_MILESTONES:]}
+    kept |= {act_start.base, act_start.milestone}
+    return {step: found for step, found in snapshots.items() if step in kept or not found.number}
 
 
 def files_of(snapshots: Mapping[str, Manifest]) -> set[str]:

@@ -62,6 +62,8 @@ class StepRecord:
     prompt: str
     base: str
     """The nearest step, this one or earlier, that was given a snapshot."""
+    milestone: str
+    """Likewise, the nearest whose snapshot is of the kind that is kept for longer."""
     mapped: str
     """Likewise, the nearest whose blob holds points for the minimap."""
     timings: dict[str, float]
@@ -95,6 +97,8 @@ class Head:
     frames_made: int = 0
     bytes_made: int = 0
     """Both count undone steps too, as those stay stored."""
+    undo_keys: tuple[str, ...] = ()
+    """The last few undos' idempotency keys."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,7 @@ class Manifest:
 
     number: int
     taken: float
+    milestone: bool
     files: dict[str, str]
 
 

@@ -138,10 +138,12 @@ class Sessions:
 
         return self._register(origin, session, stage)
 
-    def undo(self, session: Session, to: int | str | None) -> Head:
+    def undo(self, session: Session, to: int | str | None, retry_key: str | None) -> None:
         db = self._db
         while True:
             head = self.head(session)
+            if retry_key in head.undo_keys:
+                return
             acts = [job for job in db.all(JOBS.of(session.id)).values() if job.kind == "act"]
             if to is not None:
                 step = self._locate(session, head, to)
@@ -153,7 +155,8 @@ class Sessions:
                 raise NothingToUndo("This session is at its photo, so there is nothing to undo.")
             history.snapshot_for(db, session, step)
 
-            after = replace(head, step=step, epoch=head.epoch + 1)
+            keys = (*head.undo_keys[-7:], retry_key) if retry_key else head.undo_keys
+            after = replace(head, step=step, epoch=head.epoch + 1, undo_keys=keys)
             change = db.change().swap(HEADS, session.id, head, after)
             for job in acts:
                 outcome = jobs.failure(job, head, Undone("An undo cancelled this act."))
@@ -161,7 +164,7 @@ class Sessions:
             change.put(CONTROLS, session.id, None).put(USED, session.id, db.now())
             change.post(LIVE.of(session.id), messages.pack(messages.position("reset", after)))
             if jobs.ring(change, session.id, db.get(LEASES, session.id)).apply():
-                return after
+                return
 
     def share(self, session: Session) -> str:
         while not (token := self._db.get(SHARES, session.id)):

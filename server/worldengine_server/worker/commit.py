@@ -141,7 +141,7 @@ def _add_snapshot(claim: Claim, change: Change, step: StepRecord, snapshot: Snap
     stored = db.all(table)
     stored[step.id] = history.save_snapshot(db, step, snapshot, stored)
     act_start = history.read_step(db, claim.session, step.act.start) if step.act else step
-    kept = history.worth_keeping(stored, act_start.base)
+    kept = history.worth_keeping(stored, act_start)
     change.put(table, step.id, stored[step.id])
     for dropped in stored.keys() - kept.keys():
         change.put(table, dropped, None)

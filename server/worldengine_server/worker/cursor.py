@@ -44,7 +44,7 @@ class Cursor:
         scene = yield from self.offload(self._db.blobs.get, f"{self._session.id}/scene")
         started = perf_counter()
         world = self._models.engine.start(
-            Scene.from_bytes(scene),
+            Scene.from_bytes(scene) if scene else None,
             model=self._session.model,
             prompt=job.prompt or "",
             **(job.settings.model_dump() if job.settings else {}),

@@ -1,0 +1,107 @@
+"""A cheap model whose every frame depends on all earlier steps, and that misbehaves on request.
+
+A step that is lost, doubled or replayed wrongly changes every frame after it. The prompt gives
+orders: `sleep SECONDS`, `gate FOLDER`, `hang FOLDER`, `crash`, `oom` or `nan`.
+"""
+
+import os
+import signal
+import time
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.support.redis import wait_until
+from worldengine.generators.base import Clip
+from worldengine.registry import PREVIEW
+
+PUPPET = replace(
+    PREVIEW,
+    name="puppet",
+    loader=f"{__name__}:load",
+    width=96,
+    height=64,
+    snapshot_every=4,
+    uses_prompt=True,
+)
+
+
+@dataclass
+class Gate:
+    """Holds a step in mid-flight for as long as it is shut."""
+
+    folder: Path
+
+    def shut(self):
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / "reached").unlink(missing_ok=True)
+        (self.folder / "shut").touch()
+        return self
+
+    def open(self):
+        (self.folder / "shut").unlink()
+
+    @property
+    def prompt(self):
+        return f"gate {self.folder}"
+
+    def wait_reached(self):
+        """The id of the process that is being held."""
+        reached = self.folder / "reached"
+        return int(wait_until(lambda: reached.exists() and reached.read_text(), "the gate"))
+
+    def hold(self):
+        if (self.folder / "shut").exists():
+            (self.folder / "reached").write_text(str(os.getpid()))
+        while (self.folder / "shut").exists():
+            time.sleep(0.005)
+            yield
+
+
+@dataclass
+class Rollout:
+    past: bytes
+
+    def step(self, request):
+        yield from _obey(*request.prompt.partition(" ")[::2])
+        past = sha256(self.past + request.poses.tobytes()).digest()
+        frames = np.empty((len(request.poses) - 1, *request.frame.shape), np.uint8)
+        frames[:] = np.frombuffer(past, np.uint8)[: 3 * len(frames)].reshape(-1, 1, 1, 3)
+        frames[:, 0, :32, 0] = np.frombuffer(past, np.uint8)
+        depth = np.full(request.depth.shape, np.nan if request.prompt == "nan" else 5, np.float32)
+        return Clip(frames, lambda: setattr(self, "past", past), depth, request.cloud)
+
+    def snapshot(self):
+        return {"past": self.past}
+
+    def close(self):
+        pass
+
+
+def _obey(order, argument):
+    if order == "sleep":
+        for _ in range(round(float(argument) / 0.01)):
+            time.sleep(0.01)
+            yield
+    elif order == "gate":
+        yield from Gate(Path(argument)).hold()
+    elif order == "hang":
+        list(Gate(Path(argument)).hold())
+    elif order == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif order == "oom":
+        np.empty(2**60, np.uint8)
+
+
+def load(spec, runtime):
+    return SimpleNamespace(
+        identity="puppet",
+        capacity=64,
+        start=lambda photo, camera, settings: Rollout(
+            sha256(photo).digest() + b"%d" % settings.seed
+        ),
+        restore=lambda snapshot, camera, settings: Rollout(snapshot["past"]),
+    )

@@ -1,0 +1,97 @@
+"""A client of the live stream that keeps all that it is sent."""
+
+import json
+import time
+from contextlib import contextmanager, suppress
+from threading import Event, Thread
+
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+from tests.support.redis import PATIENCE_S, wait_until
+from worldengine.camera import make_pose
+from worldengine_server import messages
+
+
+def open_stream(server, session, token=None, headers=None, **options):
+    return connect(
+        f"ws://127.0.0.1:{server.port}/sessions/{session}/stream",
+        subprotocols=["worldengine", f"share.{token}"] if token else None,
+        additional_headers=server.headers if headers is None else headers,
+        open_timeout=PATIENCE_S,
+        ping_interval=None,
+        max_size=None,
+        proxy=None,
+        **options,
+    )
+
+
+class Viewer:
+    """Each message is its header, with `parts` and the monotonic time that it came `at`."""
+
+    def __init__(self, socket):
+        self.socket = socket
+        self.received = []
+        self._reader = Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def of(self, kind, **fields):
+        return [m for m in self.received if m["type"] == kind and fields.items() <= m.items()]
+
+    def wait_for(self, kind, **fields):
+        return wait_until(lambda: self.of(kind, **fields), f"{kind} {fields}")[0]
+
+    def close_code(self):
+        self._reader.join(PATIENCE_S)
+        return self.socket.close_code
+
+    def send(self, **message):
+        self.socket.send(json.dumps(message))
+
+    def steer(self, position, number=1, epoch=0, prompt=None):
+        control = {"number": number, "pose": make_pose(position).tolist()}
+        self.send(type="control", epoch=epoch, prompt=prompt, control=control)
+
+    @contextmanager
+    def steering(self, position=(0, 0, 9000), **fields):
+        """Repeat a control, as the page does."""
+        done = Event()
+
+        def repeat():
+            with suppress(ConnectionClosed):
+                self.steer(position, **fields)
+                while not done.wait(0.1):
+                    self.steer(position, **fields)
+
+        thread = Thread(target=repeat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def assert_unbroken(self):
+        """Every step follows the picture before it: none is lost, doubled or stale."""
+        shown = None
+        for message in self.received:
+            if message["type"] == "step":
+                assert (message["parent"], message["epoch"]) == (shown["id"], shown["epoch"])
+            if message["type"] in ("step", "reset"):
+                shown = message
+
+    def _read(self):
+        with suppress(ConnectionClosed):
+            for data in self.socket:
+                header, parts = (
+                    (json.loads(data), {}) if type(data) is str else messages.unpack(data)
+                )
+                self.received.append(header | {"parts": parts, "at": time.monotonic()})
+
+
+@contextmanager
+def watch(server, session, **options):
+    with open_stream(server, session, **options) as socket:
+        viewer = Viewer(socket)
+        wait_until(lambda: viewer.of("map") or viewer.of("error"), "the stream to open")
+        yield viewer

@@ -1,0 +1,113 @@
+from collections import Counter
+from dataclasses import asdict, replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from worldengine.registry import PREVIEW
+from worldengine_server.schemas import ModelInfo
+from worldengine_server.state.records import Lease, Offer, ViewerStatus, WorkerStatus
+from worldengine_server.state.scheduler import Pool, Turns, live_lead
+
+NOW = 100.0
+
+
+def worker(slots=4, realtime=2.5, model="m", state="ready", **fields):
+    info = ModelInfo(**asdict(PREVIEW), state=state, realtime=realtime)
+    return WorkerStatus(NOW + 1, {model: Offer(info, slots)}, **fields)
+
+
+def batch(on=None, since=0):
+    return Lease("m", since, on)
+
+
+def live(on=None, since=0, seated=False):
+    return Lease("m", since, on, live_until=NOW + 1, seated=seated)
+
+
+def placed(leases, **workers):
+    return {s: lease.worker for s, lease in Pool(NOW, leases, workers).placements().items()}
+
+
+def test_a_session_goes_to_the_least_loaded_worker_that_has_its_model():
+    workers = {"a": worker(), "b": worker(), "c": worker(model="x"), "d": worker(draining=True)}
+    assert placed({"old": batch("a"), "new": batch()}, **workers) == {"new": "b"}
+
+
+def test_a_session_stays_until_its_worker_is_lost():
+    leases = {"s": batch("a"), "t": batch("a")}
+    assert placed(leases, a=worker(), b=worker()) == {}
+    assert placed(leases, b=worker()) == {"s": "b", "t": "b"}
+
+
+def test_live_sessions_queue_before_batch_ones_and_then_by_age():
+    leases = {"batch": batch(since=1), "late": live(since=3), "early": live(since=2)}
+    pool = Pool(NOW, leases, {"a": worker(slots=1)})
+    assert [pool.status(session, "m") for session in ("early", "late", "batch")] == [
+        ViewerStatus("ready"),
+        ViewerStatus("queued", 1),
+        ViewerStatus("queued", 2),
+    ]
+
+
+def test_a_live_session_moves_only_if_its_worker_has_no_time():
+    leases = {"s": live("a", seated=True), "t": live("a")}
+    assert placed(leases, a=worker(realtime=2.5), b=worker()) == {"t": "a"}
+    assert placed(leases, a=worker(realtime=1.5), b=worker()) == {"t": "b"}
+    assert placed(leases, a=worker(realtime=1.5)) == {}
+
+
+def test_a_model_slower_than_real_time_still_seats_one():
+    assert placed({"s": live("a")}, a=worker(realtime=0.1)) == {"s": "a"}
+
+
+def test_a_viewer_is_told_why_nothing_happens():
+    def state(lease, **workers):
+        return Pool(NOW, {"s": lease}, workers).status("s", "m").state
+
+    assert state(batch("lost")) == "reconnecting"
+    assert state(batch("lost"), a=worker()) == "reconnecting"
+    assert state(batch(), a=worker(slots=0, state="loading")) == "loading"
+    assert state(batch("a"), a=worker(rebuilding=("s",))) == "rebuilding"
+
+
+@given(st.lists(st.booleans(), max_size=30), st.lists(st.integers(0, 5), max_size=4))
+def test_placement_fills_but_never_exceeds_memory_and_frame_rate(liveness, slots):
+    leases = {
+        str(i): live(since=i) if wants else batch(since=i) for i, wants in enumerate(liveness)
+    }
+    pool = Pool(NOW, leases, {str(i): worker(count) for i, count in enumerate(slots)})
+    chosen = pool.placements()
+    assert len(chosen) == min(len(leases), sum(slots))
+    for name, count in Counter(lease.worker for lease in chosen.values()).items():
+        assert count <= slots[int(name)]
+        assert sum(lease.seated for lease in chosen.values() if lease.worker == name) <= 2
+    assert replace(pool, leases=leases | chosen).placements() == {}
+
+
+def time_given(costs, liveness, turns=None, start=0.0):
+    turns, now, given = turns or Turns(), start, Counter()
+    while now < start + 100:
+        session = turns.pick(liveness, now)
+        now += costs[session]
+        given[session] += costs[session]
+        turns.charge(session, liveness[session], costs[session], now)
+    return given
+
+
+def test_time_is_shared_evenly_whatever_the_slices_and_however_late_one_joins():
+    turns, costs = Turns(), {"short": 0.05, "long": 1}
+    time_given(costs, {"short": False}, turns)
+    given = time_given(costs, {"short": False, "long": False}, turns, start=100)
+    assert given["short"] == pytest.approx(given["long"], abs=1.5)
+
+
+def test_live_goes_first_but_batch_never_starves():
+    given = time_given({"live": 0.1, "batch": 0.1}, {"batch": False, "live": True})
+    assert 0 < given["batch"] < given["live"] / 10
+
+
+def test_a_live_step_starts_late_but_never_more_than_a_step_early():
+    assert 0.1 < live_lead(0.75, 0.1, contended=False) < 0.25
+    assert live_lead(0.75, 0.1, contended=True) == live_lead(0.75, 20, contended=False) == 0.75
