@@ -112,7 +112,8 @@ def in_metres(
         return result
 
     def error(candidate: Pose) -> float:
-        video, holes = point_cloud_video(frames[0], depth, camera, candidate[[0, furthest]], device)
+        ends = candidate[[0, furthest]]
+        video, holes = point_cloud_video(frames[0], depth, camera, ends, device, radius_px=1)
         difference = video[1].cpu().float() - torch.tensor(frames[furthest])
         covered = ~holes[1].cpu()
         return float(difference[covered].abs().mean()) if covered.float().mean() > 0.2 else np.inf

@@ -39,7 +39,7 @@ from worldengine.video import write_mp4
 
 FORMAT = 1
 
-_MAY_CHANGE = {"steps", "minutes", "save_every", "videos", "seeds"}
+_MAY_CHANGE = {"steps", "accumulate", "minutes", "save_every", "videos", "seeds"}
 _PATIENCE = timedelta(hours=6)  # for the process with the most footage to prepare
 
 
