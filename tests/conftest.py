@@ -11,6 +11,14 @@ settings.load_profile("seeded")
 os.environ.setdefault("WORLDENGINE_DEPTH_MODEL", "layout")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_folders(tmp_path_factory):
+    """Tests leave no prompt embeddings or sessions in the home folder."""
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """Other people's photos, posed clips and camera paths, which the repository may not carry."""

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -76,3 +78,12 @@ def test_preview_needs_no_torch():
     walk = "from tests.support.worlds import *; sample_world().step('w')"
     check = f"{walk}; import sys; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_a_snapshot_of_format_1_still_opens():
+    """The file is never made again: a change of format needs a migration that passes this."""
+    with ZipFile(Path(__file__).parents[1] / "data" / "snapshot-1.zip") as stored:
+        world = engine().restore({name: stored.read(name) for name in stored.namelist()})
+    assert (world.state.number, world.state.prompt, world.setup.settings.seed) == (2, "a trail", 7)
+    last_frame = world.frame
+    assert np.abs(world.step("").frames[0].astype(int) - last_frame).mean() < 1

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from transformers import AutoModelForDepthEstimation, PreTrainedModel
 
-from worldengine.acceleration.accelerator import open_accelerator
+from worldengine.acceleration.accelerator import Accelerator, open_accelerator
 from worldengine.arrays import Floats, Pixels
 from worldengine.camera import Camera
 from worldengine.checkpoints.progress import reporting
@@ -24,17 +24,17 @@ class DepthPro:
 
     name = "depth-pro"
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+    def __init__(self, model: PreTrainedModel, accelerator: Accelerator) -> None:
+        self._model, self._accelerator = model, accelerator
         self._side = round(model.config.patch_size / min(model.config.scaled_images_ratios))
 
-    @torch.inference_mode()
     def estimate(self, image: Pixels, camera: Camera) -> Estimate:
-        image_13HW = 2 * _floats(image, self._model) - 1
-        square_13HW = interpolate(image_13HW, (self._side, self._side), mode="bilinear")
-        output = self._model(square_13HW.to(self._model.dtype))
-        # The network's inverse depth is for a focal length equal to the picture's width.
-        inverse_HW = _at_size(output.predicted_depth, camera) * (camera.width / camera.fx)
+        with self._accelerator.working():
+            image_13HW = 2 * _floats(image, self._model) - 1
+            square_13HW = interpolate(image_13HW, (self._side, self._side), mode="bilinear")
+            output = self._model(square_13HW.to(self._model.dtype))
+            # The network's inverse depth is for a focal length equal to the picture's width.
+            inverse_HW = _at_size(output.predicted_depth, camera) * (camera.width / camera.fx)
         depth = (1 / inverse_HW.clip(1 / FAR_M, 1 / NEAR_M)).astype("float32")
         fov_deg = 0.0 if output.field_of_view is None else float(output.field_of_view)
         if not 1 < fov_deg < 170:
@@ -47,27 +47,30 @@ class DepthAnything:
 
     name = "depth-anything"
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+    def __init__(self, model: PreTrainedModel, accelerator: Accelerator) -> None:
+        self._model, self._accelerator = model, accelerator
         # It was trained at 518 pixels; a CPU gets a third of that work, to start a world sooner.
         self._short_side = 518 if model.device.type == "cuda" else 308
         imagenet = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]
         self._mean, self._std = torch.tensor(imagenet, device=model.device)[..., None, None]
 
-    @torch.inference_mode()
     def estimate(self, image: Pixels, camera: Camera) -> Estimate:
         patch, scale = self._model.config.patch_size, self._short_side / min(image.shape[:2])
         size = [round(side * scale / patch) * patch for side in image.shape[:2]]
-        image_13HW = interpolate(_floats(image, self._model), size, mode="bicubic", antialias=True)
-        output = self._model(((image_13HW - self._mean) / self._std).to(self._model.dtype))
-        return Estimate(to_metres(_at_size(output.predicted_depth, camera), camera))
+        with self._accelerator.working():
+            image_13HW = _floats(image, self._model)
+            image_13HW = interpolate(image_13HW, size, mode="bicubic", antialias=True)
+            output = self._model(((image_13HW - self._mean) / self._std).to(self._model.dtype))
+            disparity_HW = _at_size(output.predicted_depth, camera)
+        return Estimate(to_metres(disparity_HW, camera))
 
 
 def load(folder: Path, runtime: Runtime) -> DepthSource:
     """Load either network from a folder in transformers' layout, strictly."""
-    device = open_accelerator(runtime).device
+    accelerator = open_accelerator(runtime)
+    device = accelerator.device
     try:
-        with reporting(runtime.progress, "Loading the depth network", 1) as advance:
+        with accelerator.working(), reporting(runtime.progress, "Loading depth", 1) as advance:
             model, report = AutoModelForDepthEstimation.from_pretrained(
                 folder,
                 # Not bf16: its 8 bits would cut smooth ground into terraces.
@@ -76,6 +79,7 @@ def load(folder: Path, runtime: Runtime) -> DepthSource:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
+            model.to(device)
             advance(1)
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).partition("\n")[0]
@@ -91,9 +95,9 @@ def load(folder: Path, runtime: Runtime) -> DepthSource:
             )
     match model.config.model_type:
         case "depth_pro":
-            return DepthPro(model.to(device))
+            return DepthPro(model, accelerator)
         case "depth_anything":
-            return DepthAnything(model.to(device))
+            return DepthAnything(model, accelerator)
     raise CheckpointMismatch(f"{folder} holds neither Depth Pro nor Depth Anything.")
 
 

@@ -7,7 +7,7 @@ world has a `Rollout` of its own.
 from collections.abc import Callable, Hashable
 from collections.abc import Generator as Coroutine
 from dataclasses import dataclass, field
-from threading import RLock
+from threading import Lock
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from worldengine.arrays import Depth, Pixels, Pose
@@ -110,14 +110,13 @@ class Runtime:
     progress: Progress | None = None
     """Without one, loading draws a bar on the terminal."""
     _shared: dict[Hashable, Any] = field(default_factory=dict)
-    _lock: RLock = field(default_factory=RLock)
+    _locks: dict[Hashable, Lock] = field(default_factory=dict)
 
     def shared(self, key: Hashable, build: Callable[[], T]) -> T:
         """Build once for each key, so that models share their frozen encoders."""
-        if key not in self._shared:
-            with self._lock:
-                if key not in self._shared:
-                    self._shared[key] = build()
+        with self._locks.setdefault(key, Lock()):
+            if key not in self._shared:
+                self._shared[key] = build()
         value: T = self._shared[key]
         return value
 

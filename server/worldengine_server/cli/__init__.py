@@ -13,8 +13,11 @@ COMMANDS = {
     "serve": "serve:serve",
     "worker": "serve:worker",
     "explore": "explore:explore",
+    "bench": "bench:bench",
     "eval": "eval:evaluate",
     "train": "train:train",
+    "download": "download:download",
+    "doctor": "doctor:doctor",
 }
 
 
@@ -24,7 +27,7 @@ class Command(TyperCommand):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for option in self.params:
-            if isinstance(option, TyperOption):
+            if isinstance(option, TyperOption) and not option.envvar:
                 name = max(option.opts, key=len).lstrip("-")
                 option.envvar = f"WORLDENGINE_{name.upper().replace('-', '_')}"
 

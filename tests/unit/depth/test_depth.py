@@ -91,7 +91,9 @@ def depth_anything(tmp_path):
         initializer_range=0.3,
     )
     folder = tmp_path / "Depth-Anything-V2-Small-hf"
-    DepthAnythingForDepthEstimation(config).save_pretrained(folder)
+    model = DepthAnythingForDepthEstimation(config)
+    model.head.conv3.weight.data.abs_()  # or the last ReLU may give zeros only
+    model.save_pretrained(folder)
     return folder
 
 

@@ -1,7 +1,9 @@
+import time
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.inventor import INVENTOR
@@ -16,6 +18,7 @@ from worldengine.memory.fusion import remember
 from worldengine.memory.ply import to_ply
 from worldengine.memory.queries import overlap
 from worldengine.procedural import photograph
+from worldengine.samples import SAMPLES
 from worldengine.world import World
 
 CAMERA = Camera.centred(*SIZE)
@@ -156,3 +159,21 @@ def test_depth_of_wandering_scale_fuses_to_the_true_surface():
         assert (
             np.percentile(np.abs(render.depth / room_from(*place)[1] - 1)[render.seen], 95) < 0.05
         )
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("model", ["preview", INVENTOR], ids=["preview", "inventor"])
+def test_a_five_minute_walk_keeps_time_and_memory_flat(model):
+    world = engine(model, size=None).start(SAMPLES["trail"].image)
+    cpu_ms, resident_mb = [], []
+    for _minute in range(5):
+        started = time.process_time()
+        for keys in ["w", "wd", "w", "we", "a", "wa"] * 2:
+            for _ in world.act({"keys": keys, "seconds": 5}):
+                pass
+        cpu_ms.append(round((time.process_time() - started) / 240 * 1000))
+        resident_mb.append(psutil.Process().memory_info().rss // 10**6)
+    print(f"\nby minute: CPU ms a step {cpu_ms}, resident MB {resident_mb}")
+    assert sum(map(len, world.state.cloud.patches)) <= clouds.MAX_TILES
+    assert min(cpu_ms[3:]) < 1.3 * max(cpu_ms[:2])
+    assert resident_mb[-1] < resident_mb[1] + 60

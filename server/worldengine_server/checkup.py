@@ -1,0 +1,145 @@
+"""What `worldengine doctor` checks. Each check says what it found, or raises with the remedy."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub.constants import HF_HUB_CACHE
+from redis import Redis, ResponseError
+
+from worldengine.acceleration.probe import missing_gpu
+from worldengine.checkpoints.hub import find
+from worldengine.checkpoints.inventory import differences, needed
+from worldengine.engine import Engine
+from worldengine.errors import WorldEngineError
+from worldengine.samples import SAMPLES
+from worldengine.video import encode_segment, join, read_mp4, write_mp4
+from worldengine_server.stores import open_store
+from worldengine_server.stores.blobs import Blobs
+
+_GB = 1e9
+_DATA_GB, _WEIGHTS_GB = 2, 30
+_HOST_GB = {False: 2, True: 24}  # by whether a released model is served: umT5 alone is 11 GB
+
+
+class Finding(WorldEngineError):
+    pass
+
+
+def checks(
+    engine: Engine, redis_url: str | None, data: str, samples: Path | None
+) -> Iterator[tuple[str, Callable[[], str]]]:
+    large = any(spec.files for spec in engine.specs.values())
+    yield "GPU", partial(_gpu, engine, large)
+    yield "memory", partial(_memory, _HOST_GB[large])
+    yield "data disk", partial(_data, data)
+    if large:
+        yield "weights disk", partial(_room_for_weights, engine)
+    yield "compiler", partial(_compiler, large and not engine.runtime.options.eager)
+    yield "codec", _codec
+    yield "Redis", partial(_redis, redis_url, data)
+    if samples:
+        for name in engine.specs:
+            yield name, partial(_model, engine, name, samples / f"sample-{name}.mp4")
+
+
+def _gpu(engine: Engine, large: bool) -> str:
+    device = engine.runtime.options.device
+    if reason := missing_gpu(device):
+        if large and device != "cpu":
+            raise Finding(f"{reason}, so these models would take hours a step. Serve `preview`.")
+        return f"{reason}; serving {', '.join(engine.specs)}"
+    import torch
+
+    if not torch.cuda.is_available():
+        raise Finding(f"The driver is too old for CUDA {torch.version.cuda}. Upgrade it.")
+    free, total = torch.cuda.mem_get_info(device)
+    return f"{torch.cuda.get_device_name(device)}, {free / _GB:.0f} of {total / _GB:.0f} GB free"
+
+
+def _memory(needed_gb: int) -> str:
+    total_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / _GB
+    if total_gb < needed_gb:
+        raise Finding(f"{total_gb:.0f} GB is too little; these models need {needed_gb} GB.")
+    return f"{total_gb:.0f} GB"
+
+
+def _data(data: str) -> str:
+    blobs, folder = Blobs(data), f"doctor-{os.getpid()}"
+    blobs.put(f"{folder}/probe", b"probe")
+    blobs.clear(folder)
+    return _room(blobs.folder, _DATA_GB) if blobs.folder else "the bucket is writable"
+
+
+def _room_for_weights(engine: Engine) -> str:
+    runtime = engine.runtime
+    absent = {
+        files.title
+        for spec in engine.specs.values()
+        for files in needed(spec, runtime)
+        if not find(files, runtime, spec.folder)
+    }
+    if not absent:
+        return "the weights are here"
+    if runtime.options.weights:
+        raise Finding(f"{runtime.options.weights} lacks {', '.join(sorted(absent))}.")
+    return f"{_room(Path(HF_HUB_CACHE), _WEIGHTS_GB)}, to download {', '.join(sorted(absent))}"
+
+
+def _room(folder: Path, needed_gb: int) -> str:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free_gb = shutil.disk_usage(existing).free / _GB
+    if free_gb < needed_gb:
+        raise Finding(f"{folder} has {free_gb:.1f} GB free and needs {needed_gb} GB.")
+    return f"{free_gb:.0f} GB free in {folder}"
+
+
+def _compiler(required: bool) -> str:
+    """Triton builds a small Python extension for its kernels."""
+    if not required:
+        return "not needed, since nothing is compiled for a GPU"
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not compiler:
+        raise Finding("There is no C compiler, so models would run eagerly. Install gcc.")
+    command = [compiler, f"-I{sysconfig.get_path('include')}", "-fsyntax-only", "-xc", "-"]
+    if subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True).returncode:
+        raise Finding(f"{compiler} cannot compile against Python.h. Install python3-dev.")
+    return f"{compiler} finds Python.h"
+
+
+def _codec() -> str:
+    frames = np.full((2, 32, 32, 3), (200, 100, 50), np.uint8)
+    decoded = read_mp4(b"".join(join([encode_segment(frames, 16)])))
+    if np.abs(decoded.astype(int) - frames).max() > 6:
+        raise Finding("H.264 does not give the colours back. Reinstall `av` from its wheel.")
+    return "H.264 encodes and decodes"
+
+
+def _redis(url: str | None, data: str) -> str:
+    open_store(url, data)
+    if not url:
+        return "none given; sessions are kept in SQLite"
+    wanted = {"appendonly": "yes", "maxmemory-policy": "noeviction"}
+    with Redis.from_url(url, decode_responses=True) as redis:
+        try:
+            found = redis.config_get(*wanted)
+        except ResponseError:
+            return "reachable; it hides its settings, so check appendonly and noeviction yourself"
+    if wrong := [f"{name} {value}" for name, value in wanted.items() if found.get(name) != value]:
+        raise Finding(f"It could lose sessions. Set {' and '.join(wrong)}.")
+    return "reachable, persistent, and evicts nothing"
+
+
+def _model(engine: Engine, name: str, path: Path) -> str:
+    spec = engine.spec(name)
+    report = differences(spec, engine.runtime)
+    if faults := [f"{part}: {fault}" for part, faults in report.items() for fault in faults]:
+        raise Finding("\n      ".join(["The weights differ from those expected.", *faults]))
+    with engine.start(SAMPLES["trail"].image, model=name) as world:
+        write_mp4(path, (step.frames for step in world.act({"keys": "w", "seconds": 2})), spec.fps)
+    return f"{'the tensors are as expected; ' if report else ''}watch {path}"
