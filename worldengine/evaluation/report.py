@@ -22,9 +22,9 @@ COLUMNS = {
     "return_similarity": ("Feature cosine ↑", ".3f"),
     "away_psnr": ("Farthest view, dB", ".1f"),
     "frozen": ("Frozen ↓", ".0%"),
+    "unrecovered": ("Poses not recovered ↓", ".0%"),
     "rot_err": ("RotErr, rad ↓", ".3f"),
     "trans_err": ("TransErr, m ↓", ".3f"),
-    "unrecovered": ("Poses not recovered ↓", ".0%"),
     "colour_drift": ("Colour drift, ΔE ↓", ".1f"),
     "seam_flicker": ("Seam flicker (1 is none)", ".2f"),
     "frames_per_second": ("Frames a second ↑", ".1f"),
@@ -110,7 +110,7 @@ def _side_by_side(results: Results, suite: Suite) -> list[tuple[Record, ...]]:
 def _caption(record: Record) -> str:
     if record.scores.get("unrecovered"):
         return "poses not recovered"
-    names = [name for name in COLUMNS if name in record.scores][:2]
+    names = [name for name in COLUMNS if name in record.scores and name != "unrecovered"][:2]
     return " · ".join(f"{COLUMNS[n][0].rstrip(' ↑↓')}: {_cell(record.scores, n)}" for n in names)
 
 

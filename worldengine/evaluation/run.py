@@ -39,7 +39,7 @@ from worldengine.video import write_mp4
 from worldengine.world import World
 
 _VERSION = version("worldengine-server")
-_CRF = 14  # VBench reads these files, and should score the model rather than the codec
+CRF = 14  # VBench reads these files, and should score the model rather than the codec
 
 
 @dataclass
@@ -162,7 +162,7 @@ class Run:
             scoring.score_fidelity(record, footage.frames, np.load(reference), self.image_features)
 
     def _written(self, path: Path, frames: Pixels, fps: int) -> str:
-        write_mp4(self.folder / path, [frames], fps, _CRF)
+        write_mp4(self.folder / path, [frames], fps, CRF)
         return path.as_posix()
 
 

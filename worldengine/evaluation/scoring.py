@@ -72,7 +72,8 @@ def score_camera(record: Record, footage: Footage) -> None:
 def score_truth(
     record: Record, frames: Pixels, truth: Pixels, features: VideoFeatures | None
 ) -> None:
-    _compare(record, frames[1:], truth[1:])
+    record.scores["psnr"] = fmean(map(psnr, frames[1:], truth[1:]))
+    record.scores["ssim"] = fmean(map(ssim, frames[1:], truth[1:]))
     record.scores["still_psnr"] = fmean(psnr(truth[0], frame) for frame in truth[1:])
     if features:
         record.series["features"] = features.embed(frames).tolist()
@@ -90,16 +91,13 @@ def score_fidelity(
     """`default` holds the default variant's `compared_frames`, at whose size we compare."""
     size = default.shape[2], default.shape[1]
     ours = np.array([Image.fromarray(frame).resize(size) for frame in compared_frames(frames)])
-    _compare(record, ours, default)
-    record.scores["first_psnr"] = record.series["psnr"][0]
+    _keep(record, psnr=list(map(psnr, ours, default)))
+    # Pooled, since in a mean of decibels a few equal frames would hide all the others.
+    record.scores["psnr"] = psnr(ours, default)
+    record.scores["first_psnr"] = psnr(ours[0], default[0])
+    record.scores["ssim"] = fmean(map(ssim, ours, default))
     if features:
         record.scores["similarity"] = features.similarity(list(ours[::3]), list(default[::3]))
-
-
-def _compare(record: Record, frames: Pixels, truth: Pixels) -> None:
-    curve = list(map(psnr, frames, truth))
-    record.scores |= {"psnr": fmean(curve), "ssim": fmean(map(ssim, frames, truth))}
-    _keep(record, psnr=curve)
 
 
 def _keep(record: Record, **series: ArrayLike) -> None:

@@ -31,8 +31,9 @@ def evaluate(
         bool, Option("--ablations", help="Add the variants of the paper's table 3.")
     ] = False,
     common: Annotated[
-        str, Option("--set", help="Settings for the default and all variants, like 'seed=3'.")
-    ] = "",
+        list[str] | None,
+        Option("--set", help="For the default and all variants, like seed=3. Repeatable."),
+    ] = None,
     suite: Annotated[
         str | None,
         Option(help="Some of fidelity,revisit,camera,posed,worldbench. Default: all that apply."),
@@ -64,8 +65,9 @@ def evaluate(
     from worldengine.settings import Options, Settings, validated
 
     engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
-    spec = resolve(model) if model else default_models()[0][0]
-    default = Variant("", spec, Settings(), validated(Options, engine)).changed(common, "default")
+    spec = resolve(model) if model else default_models(device)[0][0]
+    default = Variant("", spec, Settings(), validated(Options, engine))
+    default = default.changed(" ".join(common or []), "default")
     variants = [default, *(default.ablations() if ablations else [])]
     variants += map(default.changed, variant or [])
     suites = _suites(suite, compared=len(variants) > 1, posed=clips is not None)
@@ -116,19 +118,24 @@ def _suites(named: str | None, compared: bool, posed: bool) -> "set[Suite]":
 def _print(results: "Results", page: Path) -> None:
     from rich.box import SIMPLE_HEAD
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
 
     from worldengine.evaluation import report
 
     console = Console(markup=False, highlight=False, emoji=False)
     for suite in report.suites(results):
         scores = report.table(results, suite)
-        # Scores run down and variants across, which fits a terminal.
-        table = Table(report.TITLES[suite], *(name for name, _ in scores.rows), box=SIMPLE_HEAD)
-        for row in zip(scores.columns, *(cells for _, cells in scores.rows), strict=True):
-            table.add_row(*row)
+        name = Column(report.TITLES[suite], overflow="fold")
+        table = Table(name, *_headlines(scores.columns), box=SIMPLE_HEAD)
+        for label, cells in scores.rows:
+            table.add_row(label, *_headlines(cells))
         console.print(table)
     console.print(f"Report: {page}", soft_wrap=True)
     if errors := [walk.error for one in results.variants for walk in one.walks if walk.error]:
         console.print(f"{len(errors)} walks failed; run again to retry them. {errors[0]}")
         raise Exit(1)
+
+
+def _headlines(row: list[str]) -> list[str]:
+    """What fits a terminal: a suite's first scores, and speed."""
+    return row[:-1][:4] + row[-1:]
