@@ -111,7 +111,8 @@ def parse_action(action: ActionLike) -> Action:
     if isinstance(action, Action):
         return action
     fields = {"keys": action} if isinstance(action, str) else action
-    kinds = [kind for kind in (Keys, Move, Poses) if fields.keys() & kind.model_fields.keys()]
+    known: tuple[type[Action], ...] = Keys, Move, Poses
+    kinds = [kind for kind in known if fields.keys() & kind.model_fields.keys()]
     if len(kinds) != 1:
         raise InvalidInput("Give exactly one action: `keys`, `move` and `turn`, or `poses`.")
     return validated(kinds[0], fields)

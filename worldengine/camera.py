@@ -58,8 +58,8 @@ class Camera:
     def project(self, points_camera_N3: Floats) -> Floats:
         """Pixel coordinates `[N, 2]`; meaningless for points behind the camera."""
         depth_N1 = np.maximum(points_camera_N3[..., 2:], 1e-6)
-        pixels_N2: Floats = points_camera_N3[..., :2] / depth_N1 * (self.fx, self.fy)
-        return pixels_N2 + np.array([self.cx, self.cy])
+        slopes_N2 = points_camera_N3[..., :2] / depth_N1
+        return np.asarray(slopes_N2 * (self.fx, self.fy) + (self.cx, self.cy))
 
 
 def make_pose(

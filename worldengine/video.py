@@ -75,10 +75,9 @@ def join(segments: Iterable[Segment]) -> Iterator[bytes]:
 
 def read_mp4(source: Path | bytes) -> Pixels:
     try:
-        with av.open(io.BytesIO(source) if isinstance(source, bytes) else source) as container:
-            return np.stack(
-                [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-            )
+        with av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r") as container:
+            frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+        return np.asarray(np.stack(frames), np.uint8)
     except (av.FFmpegError, IndexError, ValueError) as error:
         raise InvalidInput(f"Cannot read the video: {error}.") from error
 

@@ -24,7 +24,7 @@ class Estimate:
 
     def refocused(self, given: Camera, focal_px: float) -> Depth:
         """A thing of known size and picture height is further off through a longer lens."""
-        return np.clip(self.depth * np.float32(focal_px / given.fx), NEAR_M, FAR_M)
+        return np.asarray(self.depth * (focal_px / given.fx), np.float32).clip(NEAR_M, FAR_M)
 
 
 class DepthSource(Protocol):

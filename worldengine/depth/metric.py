@@ -56,4 +56,4 @@ def _fit_ground(disparity_HW: Floats, rays_HW3: Floats, tolerance: float) -> Flo
     best = (on.sum(1) - (above < -3 * tolerance).sum(1)).argmax()
     if on[best].mean() < 0.1:
         return None
-    return np.linalg.lstsq(rays[on[best]], values[on[best]])[0]
+    return np.asarray(np.linalg.lstsq(rays[on[best]], values[on[best]])[0])

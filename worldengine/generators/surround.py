@@ -114,9 +114,10 @@ class _Mirror:
         camera = self.camera
         rows = (slope * camera.fy + camera.cy).astype(int).clip(0, camera.height - 1)
         columns = (across * camera.fx + camera.cx).astype(int).clip(0, camera.width - 1)
-        return image.reshape(-1, *image.shape[2:]).take(rows * camera.width + columns, axis=0)
+        flat: NDArray[Any] = image.reshape(-1, *image.shape[2:])
+        return np.asarray(flat.take(rows * camera.width + columns, axis=0))
 
 
 def _fold(phase: Floats) -> Floats:
     """0 → 0, ±1 → 1, ±2 → 0, and so on."""
-    return np.abs(phase - 2 * np.rint(phase / 2))
+    return np.asarray(np.abs(phase - 2 * np.rint(phase / 2)))

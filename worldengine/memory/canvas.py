@@ -24,8 +24,8 @@ def kernel(function: Function) -> Function:
 
 def inner(function: Function) -> Function:
     """A kernel that allocates nothing, and so need not count references to its arrays."""
-    compiled = numba.njit(function, cache=True, error_model="numpy", forceinline=True, _nrt=False)
-    return cast(Function, compiled)
+    options: dict[str, Any] = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+    return cast(Function, numba.njit(function, cache=True, **options))
 
 
 class Canvas(NamedTuple):

@@ -13,6 +13,8 @@ from worldengine.camera import Camera, invert, transform
 from worldengine.memory.raster import TILE, measure_tiles
 from worldengine.snapshot import Snapshot, pack, unpack
 
+_SKY_FROM_M = 900
+
 
 @dataclass(frozen=True, eq=False)
 class Patch:
@@ -83,8 +85,9 @@ class Patch:
         return points.reshape(*inverse.shape, 3), inverse > 0
 
     def points(self, stride: int = 1) -> tuple[Floats, Pixels]:
-        """The kept points, each once, and their colours."""
+        """The kept points, each once, and their colours. The sky is no surface."""
         points, kept = self.grid(stride)
+        kept &= self.inverse_NSS[:, ::stride, ::stride] > 1 / _SKY_FROM_M
         kept[:, -1] = kept[:, :, -1] = False
         return points[kept], self.colour_NSS3[:, ::stride, ::stride][kept]
 

@@ -42,13 +42,16 @@ def explore(
 
     from worldengine import Engine
     from worldengine.samples import SAMPLES
+    from worldengine.settings import Settings, validated
     from worldengine.video import write_mp4
 
     if not output.parent.is_dir() or output.is_dir():
         raise BadParameter("name a file in a folder that exists", param_hint="--output")
     if photo and not photo.exists() and (sample := SAMPLES.get(str(photo))):
         photo, depth = sample.image, depth or sample.depth
-    settings = {"seed": seed} | dict(pair.partition("=")[::2] for pair in setting or ())
+    settings = validated(
+        Settings, {"seed": seed} | dict(s.partition("=")[::2] for s in setting or ())
+    )
     engine = Engine(
         *([model] if model else []),
         **options.engine_options(device, size, weights, depth_model, eager, turbo),
@@ -58,7 +61,7 @@ def explore(
 
     console = Console(stderr=True)
     with engine.start(
-        photo, prompt=prompt, depth=depth, intrinsics=intrinsics, **settings
+        photo, prompt=prompt, depth=depth, intrinsics=intrinsics, **dict(settings)
     ) as world:
         shown = track(actions, "Walking", console=console, disable=not console.is_terminal)
         write_mp4(output, (world.step(action).frames for action in shown), spec.fps)
