@@ -73,12 +73,12 @@ class EpipolarMask:
         """`[B, L, D]`; zero for a query with no key in view."""
         query, key, value = (x.transpose(1, 2) for x in (query_BLNE, key_BKNE, value_BKNE))
         if self.shape[0] <= _ROWS_AT_ONCE:
-            result = F.scaled_dot_product_attention(query, key, value, self._dense)
+            result = _masked_attention(query, key, value, self._dense)
         elif query.is_cuda:
             result = _sparse_attention()(query, key, value, block_mask=self.blocks)
         else:
             strips = [
-                F.scaled_dot_product_attention(some, key, value, allowed[:, None])
+                _masked_attention(some, key, value, allowed)
                 for some, allowed in zip(query.split(_ROWS_AT_ONCE, 2), self._strips(), strict=True)
             ]
             result = torch.cat(strips, 2)
@@ -107,7 +107,7 @@ class EpipolarMask:
 
     @cached_property
     def _dense(self) -> Tensor:
-        return self.rows()[:, None]
+        return self.rows()
 
     def _strips(self) -> Iterator[Tensor]:
         return (self.rows(at, _ROWS_AT_ONCE) for at in range(0, self.shape[0], _ROWS_AT_ONCE))
@@ -136,6 +136,12 @@ def _meet(query: Tensor | Sequence[Tensor], key: Tensor | Sequence[Tensor]) -> T
     return (apart <= query[1] + key[1]) & (query[2] <= key[3]) & (key[2] <= query[3])
 
 
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, allowed_BLK: Tensor) -> Tensor:
+    # Kernels disagree on a row with nothing allowed, so none is given one.
+    blind = ~allowed_BLK.any(-1, keepdim=True)[:, None]
+    return F.scaled_dot_product_attention(query, key, value, allowed_BLK[:, None] | blind) * ~blind
+
+
 @cache
 def _sparse_attention() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention)  # type: ignore[return-value]
+    return torch.compile(flex_attention)

@@ -64,8 +64,8 @@ class EpipolarLayer(nn.Module):
 
     def forward(self, tokens_BLD: Tensor, geometry: Geometry) -> Tensor:
         x = F.layer_norm(tokens_BLD, tokens_BLD.shape[-1:]) + self.camera(geometry.code_BLC)
-        result: Tensor = self.spacetime(x, x, geometry.spacetime)
-        return result + self.to_first(x, x[:, geometry.first], geometry.to_first)
+        from_first = self.to_first(x, x[:, geometry.first], geometry.to_first)
+        return torch.add(self.spacetime(x, x, geometry.spacetime), from_first)
 
 
 class EpipolarLayers(Plugin):

@@ -23,7 +23,7 @@ class PatchRays(NamedTuple):
 
 def lens_of(camera: Camera) -> Tensor:
     """`fx, fy, cx, cy` as shares of the width and height, which hold at any resolution."""
-    return torch.tensor(camera.resized(1, 1).intrinsics)
+    return torch.tensor(camera.resized(1, 1).intrinsics, dtype=torch.float32)
 
 
 def patch_rays(lens_B4: Tensor, poses_BF44: Tensor, rows: int, columns: int) -> PatchRays:

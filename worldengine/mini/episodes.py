@@ -156,7 +156,7 @@ def _visible(
     points_BHW3 = torch.from_numpy(camera.rays()).to(depth_BHW) * depth_BHW[..., None]
     points_BHW3 = points_BHW3 @ T_other_own[..., :3, :3].mT + T_other_own[..., None, :3, 3]
     focal, principal = lens_of(camera).to(depth_BHW).chunk(2)
-    z_BHW = points_BHW3[..., 2]
+    z_BHW: Tensor = points_BHW3[..., 2]
     grid = (points_BHW3[..., :2] / z_BHW[..., None].clamp_min(1e-3) * focal + principal) * 2 - 1
     # The farthest of the neighbours, lest a slanted surface hide itself.
     farthest = F.max_pool2d(other_BHW[:, None], 3, 1, 1)

@@ -91,8 +91,8 @@ class MiniRollout:
         current = self._view(request.frame, request.depth, request.depth > 0, here)
         history = self._history(path[-1], request.number)
 
-        frames, depths, thinking = [], [], 0.0
-        beneath, guide = request.frame, None
+        frames: list[Pixels] = []
+        beneath, depths, guide, thinking = request.frame, [], None, 0.0
         for pose in reversed(path):
             yield
             known = cloud.render(pose, camera)

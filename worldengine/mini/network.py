@@ -114,7 +114,7 @@ class Mini(nn.Module):
             tokens_BLD = block(tokens_BLD, time_B6D, angles, attend, context, weights_BLS, wanted)
         patches = self.head(tokens_BLD, time_BD).mT.unflatten(2, (rows, columns))
         own_BCHW, doubt_B1HW = F.pixel_shuffle(patches, patch).split([CHANNELS, 1], 1)
-        return own_BCHW + F.pad(filled_B4HW * (1 - doubt_B1HW), (0, 0, 0, 0, 0, 1))
+        return F.pad(filled_B4HW * (1 - doubt_B1HW), (0, 0, 0, 0, 0, 1)).add(own_BCHW)
 
     def sample(
         self, given: Given, noise_BCHW: Tensor, steps: int, exclusive: bool = False

@@ -93,9 +93,9 @@ def _noise(at_R2: Tensor) -> Tensor:
 def _hash(cell_R2: Tensor) -> Tensor:
     """In integers, so that every device draws the same world."""
     x, y = cell_R2.int().split(1, -1)
-    mixed = x * 374761393 + y * 668265263
+    mixed: Tensor = x * 374761393 + y * 668265263
     mixed = (mixed ^ (mixed >> 13)) * 1274126177
-    return ((mixed >> 12) & 1023) / 1023
+    return (mixed >> 12).bitwise_and(1023).div(1023)
 
 
 def _pulses(at: Tensor, fill: Tensor | float, width: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class Schedule(Frozen):
 class MiniRecipe(Schedule):
     network: MiniConfig = MiniConfig()
     worlds: int = Field(2048, ge=3, description="Filmed at a time.")
-    refilm_every: int = Field(256, ge=1, description="Batches drawn before new worlds are filmed.")
+    refilm_every: int = Field(400, ge=1, description="Batches drawn before new worlds are filmed.")
     guide: bool = True
     history: History = "similar"
 
@@ -71,17 +71,17 @@ Recipe = MiniRecipe | FineTuneRecipe
 
 RECIPES: dict[str, Recipe] = {
     "mini": MiniRecipe(
-        steps=5000, batch=192, learning_rate=1e-3, decay=True, save_every=2500, minutes=7
+        steps=4000, batch=192, learning_rate=1e-3, decay=True, save_every=4000, minutes=6.5
     ),
     "mini-cpu": MiniRecipe(
         network=MiniConfig(columns=8, rows=5, dim=128, layers=3),
-        steps=9000,
+        steps=4500,
         batch=8,
         learning_rate=1.5e-3,
         decay=True,
         ema=0.99,
-        worlds=1200,
-        refilm_every=3000,
+        worlds=2100,
+        refilm_every=4500,
     ),
     "ablation": Ablation(
         network=MiniConfig(columns=8, rows=5, patch=4, dim=64, layers=3),

@@ -59,6 +59,8 @@ def train(recipe: Recipe, out: Path, clips: Path | None = None, **options: Any) 
     else:
         _claim(out, recipe)
         if isinstance(recipe, Ablation):
+            if cluster.num_processes > 1:
+                raise InvalidInput("The ablation runs in one process; start it without a launcher.")
             for name in ablate(recipe, out):
                 console.print(f"Scored: {name}")
             print(table(out))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from accelerate import PartialState
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -42,11 +43,10 @@ class Progress:
 
 
 def whole(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """On the CPU, with shards gathered from all processes."""
-    return {
-        name: (x.full_tensor() if isinstance(x, DTensor) else x).detach().cpu().contiguous()
-        for name, x in tensors.items()
-    }
+    """Gathered from all processes onto the first one's CPU. The others get nothing."""
+    gathered = ((k, x.full_tensor() if isinstance(x, DTensor) else x) for k, x in tensors.items())
+    is_first = PartialState().is_main_process
+    return {name: x.detach().cpu().contiguous() for name, x in gathered if is_first}
 
 
 def _placed(tensor: Tensor, like: Tensor) -> Tensor:
