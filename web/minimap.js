@@ -92,7 +92,7 @@ export class Minimap {
       const top = Math.round(side / 2 - (points[i + 2] - view.z) * scale);
       const outside = Math.min(left, top) < 0 || Math.max(left, top) > side - DOT_PX;
       if (outside || view.y - points[i + 1] > OVERHEAD_M) continue;
-      const [red, green, blue] = [0, 1, 2].map((channel) => 55 + colours[i + channel] * 0.78);
+      const [red, green, blue] = [0, 1, 2].map((channel) => 40 + colours[i + channel] * 0.55);
       const colour = 0xff000000 | (blue << 16) | (green << 8) | red;
       for (let row = top; row < top + DOT_PX; row++) {
         pixels.fill(colour, row * side + left, row * side + left + DOT_PX);

@@ -6,20 +6,23 @@ import { find, write } from "./dom.js";
 const NEWS_MS = 5000;
 
 const notice = find("#notice", HTMLElement);
+const offerButton = find("#offer", HTMLElement);
 const signIn = find("#sign-in", HTMLDialogElement);
 let timer = 0;
 
 /**
- * News goes away by itself; an error stays until it is dismissed.
+ * Plain news goes away by itself; an error or an offer stays until it is dismissed.
  * @param {string} text
- * @param {"news" | "error"} [kind]
+ * @param {{error?: boolean, offer?: {label: string, accept: () => Promise<unknown>}}} [options]
  */
-export function tell(text, kind = "news") {
+export function tell(text, { error = false, offer } = {}) {
   clearTimeout(timer);
   write("#notice p", text);
-  notice.className = kind;
+  notice.classList.toggle("error", error);
+  Object.assign(offerButton, { hidden: !offer, textContent: offer?.label ?? "" });
+  offerButton.onclick = () => offer?.accept().then(dismiss, report);
   notice.hidden = false;
-  if (kind === "news") timer = setTimeout(dismiss, NEWS_MS);
+  if (!error && !offer) timer = setTimeout(dismiss, NEWS_MS);
 }
 
 export function dismiss() {
@@ -29,10 +32,10 @@ export function dismiss() {
 /** @param {unknown} error */
 export function report(error) {
   if (!(error instanceof Problem)) {
-    tell("Something went wrong in this page. Reload it: your worlds are kept.", "error");
+    tell("Something went wrong in this page. Reload it: your worlds are kept.", { error: true });
     reportError(error);
   } else if (error.status === 401) askForKey();
-  else tell(error.message, "error");
+  else tell(error.message, { error: true });
 }
 
 export function askForKey() {
@@ -41,7 +44,7 @@ export function askForKey() {
 
 /** @param {() => void} onSignedIn */
 export function wireNotices(onSignedIn) {
-  find("button", HTMLElement, notice).addEventListener("click", dismiss);
+  find("#dismiss", HTMLElement).addEventListener("click", dismiss);
   const form = find("form", HTMLFormElement, signIn);
   form.addEventListener("submit", async (event) => {
     event.preventDefault();

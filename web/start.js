@@ -1,8 +1,8 @@
 // The start screen: a photo or a sample becomes a world.
 
 import { blob, json } from "./api.js";
+import { Catalogue } from "./catalogue.js";
 import { find, stamp, write } from "./dom.js";
-import { Models } from "./models.js";
 import { dismiss, report, tell } from "./notices.js";
 import { listWorlds } from "./worlds.js";
 
@@ -11,7 +11,7 @@ import { listWorlds } from "./worlds.js";
 /** @typedef {Record<string, Blob | string>} Photo The fields of `POST /sessions` that give it. */
 
 export class Start {
-  #models = new Models();
+  #catalogue = new Catalogue();
   #busy = find("#busy", HTMLDialogElement);
 
   constructor() {
@@ -37,7 +37,7 @@ export class Start {
 
   /** @param {AbortSignal} signal Aborts when the screen is left. */
   async show(signal) {
-    await Promise.all([this.#models.watch(signal), this.#listSamples(), listWorlds()]);
+    await Promise.all([this.#catalogue.watch(signal), this.#listSamples(), listWorlds()]);
   }
 
   async #listSamples() {
@@ -69,9 +69,9 @@ export class Start {
     this.#busy.addEventListener("close", () => cancelling.abort(), { signal });
     this.#busy.showModal();
     try {
-      const [photo, model] = await Promise.all([getPhoto(), this.#models.loaded(say, signal)]);
+      const [photo, model] = await Promise.all([getPhoto(), this.#catalogue.loaded(say, signal)]);
       if (signal.aborted) return;
-      if (!model) return tell("No model could load. The list of models says why.", "error");
+      if (!model) return tell("No model could load. The list of models says why.", { error: true });
       say("Building your world…");
       const { id } = await json("POST", "/sessions", formOf(photo, model.name));
       if (!signal.aborted) location.hash = `session=${id}`;

@@ -11,7 +11,7 @@ import { fromRows } from "./pose.js";
 /** @typedef {{points: Float32Array, colours: Bytes}} Cloud */
 /** @typedef {{role: "owner" | "spectator", session: Session, model: Model | null}} Hello */
 /** @typedef {{state: string, place?: number | null, progress?: Progress | null}} Status */
-/** @typedef {{step: number, prompt: string, pose: Pose, depth: DepthMap}} Head */
+/** @typedef {{id: string, step: number, prompt: string, pose: Pose, depth: DepthMap}} Head */
 
 /**
  * @typedef {object} Footage
@@ -36,7 +36,6 @@ import { fromRows } from "./pose.js";
 
 const SILENCE_MS = 6000; // three missed signs of life
 const RETRY_MS = [100, 300, 1000, 2000];
-const REFUSALS = [4401, 4403, 4404, 4429];
 const DEPTH_UNIT = 6553.5;
 
 export class Stream {
@@ -90,7 +89,8 @@ export class Stream {
       else this.#onBinary(data);
     };
     socket.onclose = ({ code }) => {
-      if (!REFUSALS.includes(code) || !this.#lastProblem) return this.#retry();
+      const refused = code >= 4400 && code < 4500;
+      if (!refused || !this.#lastProblem) return this.#retry();
       this.#hangUp();
       this.#listener.refused(this.#lastProblem);
     };
@@ -172,15 +172,15 @@ function unpack(buffer) {
 }
 
 /**
- * @param {{step: number, prompt: string, depth_size: [number, number]}} header
+ * @param {{id: string, step: number, prompt: string, depth_size: [number, number]}} header
  * @param {Record<string, Bytes>} parts
  * @param {Pose} pose
  * @returns {Head}
  */
-function headOf({ step, prompt, depth_size: [width, height] }, { depth }, pose) {
+function headOf({ id, step, prompt, depth_size: [width, height] }, { depth }, pose) {
   const values = new Uint16Array(depth.buffer, depth.byteOffset, width * height);
   const nearness = new Float32Array(values).map((value) => value / DEPTH_UNIT);
-  return { step, prompt, pose, depth: { width, height, nearness } };
+  return { id, step, prompt, pose, depth: { width, height, nearness } };
 }
 
 /** @param {Bytes} bytes */

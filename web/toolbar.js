@@ -11,7 +11,8 @@ export class Toolbar {
   #id;
   #path;
   #prompt = find("#walk-prompt", HTMLInputElement);
-  #promptInForce = "";
+  /** @type {Head | undefined} */
+  #head;
 
   /**
    * @param {string} id
@@ -28,7 +29,7 @@ export class Toolbar {
     /** @type {Record<string, (button: HTMLButtonElement) => unknown>} */
     const actions = {
       undo: () => request("POST", `${this.#path}/undo`),
-      restart: () => request("POST", `${this.#path}/undo`, { step: 0 }),
+      restart: () => this.#restart(),
       fork: () => this.#fork(),
       download: (button) => this.#download(button.value),
       share: () => this.#share(),
@@ -59,9 +60,11 @@ export class Toolbar {
   }
 
   /** @param {Head} head */
-  showHead({ step, prompt }) {
+  showHead(head) {
+    const { step, prompt } = head;
     write("#world-step", step ? `step ${step}` : "at the photo");
-    if (prompt !== this.#promptInForce) this.#prompt.value = this.#promptInForce = prompt;
+    if (prompt !== this.#head?.prompt) this.#prompt.value = prompt;
+    this.#head = head;
   }
 
   /** @param {SubmitEvent} event */
@@ -70,6 +73,14 @@ export class Toolbar {
     this.#prompt.blur();
     tell("The new prompt holds from here on.");
     request("POST", `${this.#path}/act`, { keys: "", prompt: this.#prompt.value }).catch(report);
+  }
+
+  async #restart() {
+    const left = this.#head;
+    if (!left?.step) return;
+    await request("POST", `${this.#path}/undo`, { step: 0 });
+    const accept = () => request("POST", `${this.#path}/undo`, { step: left.id });
+    tell("You are back at the photo.", { offer: { label: `Return to step ${left.step}`, accept } });
   }
 
   async #fork() {
@@ -124,6 +135,7 @@ function toggleFullscreen() {
 /** @param {KeyboardEvent} event */
 function pressShortcut(event) {
   if (isSpokenFor(event) || event.repeat) return;
-  const button = document.querySelector(`[aria-keyshortcuts="${CSS.escape(event.key)}" i]`);
+  const key = CSS.escape(event.code.replace("Key", ""));
+  const button = document.querySelector(`[aria-keyshortcuts="${key}"]`);
   if (button instanceof HTMLElement && button.checkVisibility()) button.click();
 }

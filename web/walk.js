@@ -68,7 +68,7 @@ export class Walk {
     this.#world = { session, walker, pilot, driving: role === "owner" };
     this.#toolbar.describe(session, model);
     write("#depth-source", session.depth_source);
-    if (this.#inspector.open) this.#stream.inspect(true);
+    if (this.#inspector.open && role === "owner") this.#stream.inspect(true);
   }
 
   /**

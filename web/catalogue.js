@@ -8,7 +8,7 @@ import { describeProgress } from "./hud.js";
 
 const POLL_MS = 1000;
 
-export class Models {
+export class Catalogue {
   #list = find("#models", HTMLElement);
   /** @type {Model[]} */
   #models = [];
