@@ -84,9 +84,10 @@ class Accelerator:
             torch.cuda.current_stream(self.device).synchronize()
 
     def memory(self) -> int:
-        """Bytes that the device has in all."""
+        """Bytes of the device that this process may use."""
         if self.device.type == "cuda":
-            return int(torch.cuda.get_device_properties(self.device).total_memory)
+            share = torch.cuda.get_per_process_memory_fraction(self.device)
+            return int(share * torch.cuda.get_device_properties(self.device).total_memory)
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def compiled(self, function: Callable[P, T]) -> Callable[P, T]:

@@ -9,8 +9,9 @@ from torch import nn
 
 from worldengine.acceleration.accelerator import Accelerator
 from worldengine.acceleration.fp8 import Fp8Linear
+from worldengine.checkpoints.tensors import Network
 from worldengine.networks.dit import DiT
-from worldengine.networks.vae import WanVAE
+from worldengine.networks.vae import Layers, WanVAE, activate, residual
 
 PRECISE = ("time_", "head.")
 """The transformer's weights that stay float32. They are few, and every token depends on them."""
@@ -34,11 +35,15 @@ def tune_dit(dit: DiT, accelerator: Accelerator) -> DiT:
 
 
 def tune_vae(vae: WanVAE, accelerator: Accelerator) -> WanVAE:
+    vae.steady = Layers(accelerator.compiled(activate), accelerator.compiled(residual))
+    return channels_last(vae)
+
+
+def channels_last(network: Network) -> Network:
+    """The layout that tensor cores convolve in."""
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
-    for layer in vae.modules():
+    for layer in network.modules():
         if isinstance(layer, nn.Conv2d | nn.Conv3d):
             weight = layer.weight.contiguous(memory_format=layouts[layer.weight.ndim])
             layer.weight = nn.Parameter(weight, requires_grad=False)
-    vae.activate = accelerator.compiled(vae.activate)
-    vae.residual = accelerator.compiled(vae.residual)
-    return vae
+    return network

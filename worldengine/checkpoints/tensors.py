@@ -50,7 +50,7 @@ class Checkpoint(Generic[Network]):
                 starts = (0, len(values) // 2, len(values) - _SAMPLE)
                 values = torch.cat([values[start : start + _SAMPLE] for start in starts])
             digest.update(f"{name}{tuple(tensor.shape)}".encode())
-            digest.update(values.float().numpy().tobytes())
+            digest.update(values.cpu().float().numpy().tobytes())
         return digest.hexdigest()
 
     def place(

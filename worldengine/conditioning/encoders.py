@@ -6,15 +6,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from worldengine.acceleration.accelerator import Accelerator, open_accelerator
-from worldengine.acceleration.tuning import tune_vae
+from worldengine.acceleration.accelerator import open_accelerator
+from worldengine.acceleration.tuning import channels_last, tune_vae
 from worldengine.arrays import Pixels
 from worldengine.checkpoints import catalogue, frozen
 from worldengine.checkpoints.hub import fetch
+from worldengine.checkpoints.tensors import Checkpoint
 from worldengine.conditioning.pixels import to_video
 from worldengine.conditioning.prompts import Prompts, read_tokenizer
 from worldengine.generators.base import Runtime
 from worldengine.networks.clip import PictureEncoder
+from worldengine.networks.tiny_vae import TinyVAE
 from worldengine.networks.vae import Codec, WanVAE
 
 
@@ -54,30 +56,31 @@ def open_encoders(runtime: Runtime, beside: Path | None = None) -> Encoders:
         for folder, files in zip(folders, wanted, strict=True)
         for name in files.patterns
     )
-    return runtime.shared(paths, lambda: _load(runtime, open_accelerator(runtime), *paths))
+    return runtime.shared(paths, lambda: _load(runtime, *paths))
 
 
 def _load(
-    runtime: Runtime,
-    accelerator: Accelerator,
-    vae_path: Path,
-    clip_path: Path,
-    umt5_path: Path,
-    tokenizer_path: Path,
-    tiny_path: Path | None = None,
+    runtime: Runtime, vae: Path, clip: Path, umt5: Path, tokenizer: Path, tiny: Path | None = None
 ) -> Encoders:
-    vae, clip = frozen.open_vae(vae_path), frozen.open_clip(clip_path)
-    tiny = frozen.open_tiny_vae(tiny_path) if tiny_path else None
-    umt5, tokenizer = frozen.open_umt5(umt5_path), read_tokenizer(tokenizer_path)
-    prompts = Prompts(umt5, tokenizer, accelerator, runtime.options.cache)
-    fingerprints = [
-        prompts.fingerprint,
-        *(part.fingerprint() for part in (vae, clip, tiny) if part),
-    ]
+    return place_encoders(
+        runtime,
+        frozen.open_vae(vae),
+        frozen.open_tiny_vae(tiny) if tiny else None,
+        frozen.open_clip(clip),
+        Prompts(frozen.open_umt5(umt5), read_tokenizer(tokenizer), runtime),
+    )
 
+
+def place_encoders(
+    runtime: Runtime,
+    vae: Checkpoint[WanVAE],
+    tiny: Checkpoint[TinyVAE] | None,
+    clip: Checkpoint[PictureEncoder],
+    prompts: Prompts,
+) -> Encoders:
+    accelerator = open_accelerator(runtime)
+    parts = [prompts.fingerprint, *(part.fingerprint() for part in (vae, clip, tiny) if part)]
     where = accelerator.device, accelerator.dtype, runtime.progress
     wan = tune_vae(vae.place(*where), accelerator)
-    codec = tiny.place(*where) if tiny else wan
-    return Encoders(
-        accelerator.device, wan, codec, clip.place(*where), prompts, " ".join(fingerprints)
-    )
+    codec = channels_last(tiny.place(*where)) if tiny else wan
+    return Encoders(accelerator.device, wan, codec, clip.place(*where), prompts, " ".join(parts))

@@ -13,9 +13,10 @@ from safetensors.torch import load, save
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from worldengine.acceleration.accelerator import Accelerator
+from worldengine.acceleration.accelerator import open_accelerator
 from worldengine.checkpoints.tensors import Checkpoint
 from worldengine.errors import CheckpointMismatch
+from worldengine.generators.base import Runtime
 from worldengine.networks.umt5 import TextEncoder
 
 NEGATIVE_PROMPT = (
@@ -46,16 +47,10 @@ def read_tokenizer(path: Path) -> Tokenizer:
 
 
 class Prompts:
-    def __init__(
-        self,
-        umt5: Checkpoint[TextEncoder],
-        tokenizer: Tokenizer,
-        accelerator: Accelerator,
-        cache: Path,
-    ):
-        self.fingerprint = umt5.fingerprint()
-        self.network = umt5.network
-        self._tokenizer, self._accelerator, self._folder = tokenizer, accelerator, cache / "prompts"
+    def __init__(self, umt5: Checkpoint[TextEncoder], tokenizer: Tokenizer, runtime: Runtime):
+        self.network, self.fingerprint = umt5.network, umt5.fingerprint()
+        self._tokenizer, self._accelerator = tokenizer, open_accelerator(runtime)
+        self._folder = runtime.options.cache / "prompts"
 
     def __call__(self, prompt: str, max_tokens: int) -> Tensor:
         """`[tokens, width]`. A long prompt is cut before its end-of-sequence token."""

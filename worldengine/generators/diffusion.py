@@ -1,7 +1,7 @@
 """What the whole-chunk and the causal generator have in common: loading, seats and warm-up."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from weakref import WeakSet
 
@@ -14,6 +14,7 @@ from worldengine.acceleration.tuning import PRECISE, tune_dit
 from worldengine.arrays import Pixels
 from worldengine.camera import Camera
 from worldengine.checkpoints.progress import reporting
+from worldengine.checkpoints.tensors import Checkpoint
 from worldengine.checkpoints.transformer import open_dit
 from worldengine.conditioning.encoders import Encoders, open_encoders
 from worldengine.errors import (
@@ -45,13 +46,16 @@ class Networks:
 
 
 def open_networks(spec: ModelSpec, runtime: Runtime) -> Networks:
+    open_accelerator(runtime)  # a wrong device is refused before anything is downloaded
+    return place_networks(runtime, open_dit(spec, runtime), open_encoders(runtime, spec.folder))
+
+
+def place_networks(runtime: Runtime, checkpoint: Checkpoint[DiT], encoders: Encoders) -> Networks:
     accelerator = open_accelerator(runtime)
-    checkpoint = open_dit(spec, runtime)
-    encoders = open_encoders(runtime, spec.folder)
     config = checkpoint.network.config
     if (config.text_dim, config.image_dim) != encoders.widths:
         raise CheckpointMismatch(
-            f"{spec.name} reads text and picture features of widths {config.text_dim} and "
+            f"{checkpoint.title} reads text and picture features of widths {config.text_dim} and "
             f"{config.image_dim}, which umT5 and CLIP do not give. Use the files released with it."
         )
     facts = f"{checkpoint.fingerprint()} {config} {encoders.fingerprint}"
@@ -79,9 +83,14 @@ class DiffusionGenerator:
         self.capacity = MAX_WORLDS
 
     @classmethod
-    def load(cls, spec: ModelSpec, runtime: Runtime) -> "DiffusionGenerator":
+    def load(
+        cls,
+        spec: ModelSpec,
+        runtime: Runtime,
+        source: Callable[[ModelSpec, Runtime], Networks] = open_networks,
+    ) -> "DiffusionGenerator":
         try:
-            generator = cls(spec, open_networks(spec, runtime))
+            generator = cls(spec, source(spec, runtime))
             generator.warm_up(runtime)
         except torch.OutOfMemoryError as error:
             raise _too_small(spec) from error

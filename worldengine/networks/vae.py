@@ -5,8 +5,8 @@ Shapes: B batch, C channels, T video frames, F latent frames, H rows, W columns.
 after it, four frames share one.
 """
 
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -59,6 +59,14 @@ def residual(
     return x + y, first, second
 
 
+class Layers(NamedTuple):
+    activate: Callable[..., tuple[Tensor, Tensor]]
+    residual: Callable[..., tuple[Tensor, Tensor, Tensor]]
+
+
+_PLAIN = Layers(activate, residual)
+
+
 class WanVAE(nn.Module):
     mean: Tensor
     deviation: Tensor
@@ -71,8 +79,8 @@ class WanVAE(nn.Module):
         for name, values in (("mean", config.latents_mean), ("deviation", config.latents_std)):
             column = torch.tensor(values, device="cpu").view(-1, 1, 1, 1)
             self.register_buffer(name, column, persistent=False)
-        self.activate, self.residual = activate, residual
-        """For frames after the opening one; an accelerator puts compiled versions here."""
+        self.steady = _PLAIN
+        """What decodes past the opening frame; an accelerator puts compiled versions here."""
 
     def encode(self, video_BCTHW: Tensor) -> Tensor:
         encoder, stream = self.model.encoder, Stream()
@@ -93,7 +101,7 @@ class WanVAE(nn.Module):
         return torch.cat([self._run(decoder, layers, piece, stream) for piece in pieces], 2)
 
     def _run(self, half: Any, layers: Iterable[nn.Module], x: Tensor, stream: Stream) -> Tensor:
-        head, block = (self.activate, self.residual) if stream else (activate, residual)
+        head, block = self.steady if stream and half is self.model.decoder else _PLAIN
         x, stream[half.conv_in] = convolve(
             half.conv_in, _channels_last(x), stream.get(half.conv_in)
         )
@@ -145,5 +153,4 @@ def _pointwise(conv: nn.Conv3d, x: Tensor) -> Tensor:
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    """The layout that tensor cores convolve in."""
     return x.contiguous(memory_format=torch.channels_last_3d)
