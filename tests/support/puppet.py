@@ -10,13 +10,14 @@ import time
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import numpy as np
 
 from tests.support.redis import wait_until
 from worldengine.generators.base import Clip
-from worldengine.registry import PREVIEW
+from worldengine.registry import MODELS, PREVIEW
 
 PUPPET = replace(
     PREVIEW,
@@ -36,7 +37,7 @@ class Gate:
     folder: Path
 
     def shut(self):
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "reached").unlink(missing_ok=True)
         (self.folder / "shut").touch()
         return self
@@ -104,4 +105,29 @@ def load(spec, runtime):
             sha256(photo).digest() + b"%d" % settings.seed
         ),
         restore=lambda snapshot, camera, settings: Rollout(snapshot["past"]),
+    )
+
+
+def gated(name):
+    """A real model, whose step N waits at the gate `$TEST_GATES/gated-NAME/N` before it ends."""
+    return replace(MODELS[name], name=f"gated-{name}", loader=f"{__name__}:load_gated")
+
+
+def load_gated(spec, runtime):
+    real = MODELS[spec.name.removeprefix("gated-")]
+    generator = resolve_name(real.loader)(replace(spec, name=real.name), runtime)
+
+    def behind_gate(rollout):
+        def step(request):
+            clip = yield from rollout.step(request)
+            yield from Gate(Path(os.environ["TEST_GATES"], spec.name, str(request.number))).hold()
+            return clip
+
+        return SimpleNamespace(step=step, snapshot=rollout.snapshot, close=rollout.close)
+
+    return SimpleNamespace(
+        identity=generator.identity,
+        capacity=generator.capacity,
+        start=lambda *arguments: behind_gate(generator.start(*arguments)),
+        restore=lambda *arguments: behind_gate(generator.restore(*arguments)),
     )

@@ -7,11 +7,11 @@ with serve(tmp_path, "--size", "160x96", models=[my_spec], key="secret") as serv
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 
@@ -41,7 +41,7 @@ class Process:
         self._env = {
             "WORLDENGINE_DEPTH_MODEL": "layout",
             **os.environ,
-            "TEST_MODEL_SPECS": json.dumps([asdict(spec) for spec in specs], default=str),
+            "TEST_MODEL_SPECS": pickle.dumps(specs).hex(),
             **(env or {}),
         }
         self.start()

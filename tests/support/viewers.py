@@ -29,8 +29,8 @@ def open_stream(server, session, token=None, headers=None, **options):
 class Viewer:
     """Each message is its header, with `parts` and the monotonic time that it came `at`."""
 
-    def __init__(self, socket):
-        self.socket = socket
+    def __init__(self, socket, keep_parts):
+        self.socket, self._keep_parts = socket, keep_parts
         self.received = []
         self._reader = Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -86,12 +86,14 @@ class Viewer:
                 header, parts = (
                     (json.loads(data), {}) if type(data) is str else messages.unpack(data)
                 )
-                self.received.append(header | {"parts": parts, "at": time.monotonic()})
+                self.received.append(
+                    header | {"parts": self._keep_parts and parts, "at": time.monotonic()}
+                )
 
 
 @contextmanager
-def watch(server, session, **options):
+def watch(server, session, keep_parts=True, **options):
     with open_stream(server, session, **options) as socket:
-        viewer = Viewer(socket)
+        viewer = Viewer(socket, keep_parts)
         wait_until(lambda: viewer.of("map") or viewer.of("error"), "the stream to open")
         yield viewer

@@ -26,6 +26,7 @@ from worldengine_server.state.records import (
     TRASH,
     USED,
     WORKERS,
+    WORLD,
     Session,
 )
 
@@ -56,7 +57,8 @@ def delete(db: Database, session: Session, last_used: float | None = None) -> No
     if session.retry_key:
         change.put(RETRIES.of(session.owner), session.retry_key, None)
     change.drop(JOBS.of(session.id)).drop(OUTCOMES.of(session.id))
-    change.drop(SNAPSHOTS.of(session.id)).drop(LIVE.of(session.id))
+    change.drop(SNAPSHOTS.of(session.id)).drop(WORLD.of(session.id))
+    change.drop(LIVE.of(session.id))
     change.put(TRASH, session.id, (session.family, db.now() + _LATE_WRITES_S))
     if jobs.ring(change, session.id, lease).post(POOL, b"").apply():
         # A worker that dies in mid-step may leave one more blob, so sweep again later.

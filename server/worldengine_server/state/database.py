@@ -1,6 +1,6 @@
 """Typed tables and atomic changes over a store."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from secrets import token_hex
 from typing import Generic, Self, TypeVar
@@ -20,17 +20,23 @@ def new_id() -> str:
 
 @dataclass(frozen=True)
 class Table(Generic[T]):
-    """Values of one type, kept as JSON."""
+    """Values of one type."""
 
     name: str
-    codec: TypeAdapter[T]
+    dump: Callable[[T], bytes]
+    load: Callable[[bytes], T]
 
     def of(self, owner: str) -> Self:
         """The table of this kind that belongs to one session, family or key."""
         return replace(self, name=f"{self.name}:{owner}")
 
     def encode(self, value: T | None) -> bytes | None:
-        return None if value is None else self.codec.dump_json(value)
+        return None if value is None else self.dump(value)
+
+
+def json_table(name: str, kind: type[T]) -> Table[T]:
+    codec = TypeAdapter(kind)
+    return Table(name, codec.dump_json, codec.validate_json)
 
 
 @dataclass(frozen=True)
@@ -86,10 +92,13 @@ class Database:
 
     def some(self, table: Table[T], keys: Sequence[str]) -> dict[str, T]:
         found = zip(keys, self.store.get(table.name, keys), strict=True)
-        return {key: table.codec.validate_json(data) for key, data in found if data is not None}
+        return {key: table.load(data) for key, data in found if data is not None}
+
+    def keys(self, table: Table[T]) -> set[str]:
+        return self.store.keys(table.name)
 
     def all(self, table: Table[T]) -> dict[str, T]:
-        return {k: table.codec.validate_json(v) for k, v in self.store.items(table.name).items()}
+        return {k: table.load(v) for k, v in self.store.items(table.name).items()}
 
     def change(self) -> Change:
         return Change(self.store)

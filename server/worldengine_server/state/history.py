@@ -6,7 +6,7 @@ from hashlib import sha256
 from worldengine.snapshot import Snapshot
 from worldengine_server.errors import NotFound, OutOfReach
 from worldengine_server.state.database import Database
-from worldengine_server.state.records import SNAPSHOTS, STEPS, Manifest, Session, StepRecord
+from worldengine_server.state.records import SNAPSHOTS, STEPS, WORLD, Manifest, Session, StepRecord
 
 KEPT_RECENT = 4
 MILESTONE_EVERY = 8
@@ -60,7 +60,11 @@ def snapshot_for(db: Database, session: Session, step: StepRecord) -> Manifest:
 
 
 def load_snapshot(db: Database, session: Session, manifest: Manifest) -> Snapshot:
-    return {part: db.blobs.get(f"{session.id}/{file}") for part, file in manifest.files.items()}
+    """The current world comes from the store, and older ones from blobs."""
+    return {
+        part: db.get(WORLD.of(session.id), file) or db.blobs.get(f"{session.id}/{file}")
+        for part, file in manifest.files.items()
+    }
 
 
 def save_snapshot(

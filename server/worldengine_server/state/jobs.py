@@ -56,7 +56,7 @@ def admit(db: Database, model: str) -> None:
 
 
 def busy(db: Database, session_id: str, lease: Lease) -> bool:
-    return lease.live(db.now()) or bool(db.store.items(JOBS.of(session_id).name))
+    return lease.live(db.now()) or bool(db.keys(JOBS.of(session_id)))
 
 
 def check_room(session: Session, head: Head) -> None:
@@ -85,7 +85,7 @@ def submit(db: Database, session: Session, job: Job) -> None:
     jobs, outcomes = JOBS.of(session.id), OUTCOMES.of(session.id)
     while True:
         lease = db.get(LEASES, session.id)
-        queued = db.store.items(jobs.name)
+        queued = db.keys(jobs)
         outcome = db.get(outcomes, job.id)
         if earlier := outcome or (db.get(jobs, job.id) if job.id in queued else None):
             if earlier.fingerprint != job.fingerprint:

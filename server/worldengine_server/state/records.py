@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import ConfigDict
 
 from worldengine.actions import Action
 from worldengine.arrays import Pose
@@ -12,7 +12,7 @@ from worldengine.camera import Camera
 from worldengine.settings import Settings
 from worldengine.steering import Control
 from worldengine_server.schemas import Loading, ModelInfo, Problem
-from worldengine_server.state.database import Stream, Table
+from worldengine_server.state.database import Stream, Table, json_table
 
 
 @dataclass(frozen=True)
@@ -201,40 +201,40 @@ class ViewerStatus:
     progress: Loading | None = None
 
 
-_TEXT, _TIME = TypeAdapter(str), TypeAdapter(float)
-
 # By session id.
-SESSIONS = Table("sessions", TypeAdapter(Session))
-HEADS = Table("heads", TypeAdapter(Head))
-USED = Table("used", _TIME)
-SHARES = Table("shares", _TEXT)
-LEASES = Table("leases", TypeAdapter(Lease))
-FENCES = Table("fences", _TEXT)
+SESSIONS = json_table("sessions", Session)
+HEADS = json_table("heads", Head)
+USED = json_table("used", float)
+SHARES = json_table("shares", str)
+LEASES = json_table("leases", Lease)
+FENCES = json_table("fences", str)
 """A token that is new with each claim, and that every write of a worker expects."""
-STRIKES = Table("strikes", TypeAdapter(int))
+STRIKES = json_table("strikes", int)
 """Workers lost in a row while they held the session. A running retry is counted in advance."""
-CONTROLS = Table("controls", TypeAdapter(Steering))
-INSPECTED_UNTIL = Table("inspected", _TIME)
-TRASH = Table("trash", TypeAdapter(tuple[str, float]))
+CONTROLS = json_table("controls", Steering)
+INSPECTED_UNTIL = json_table("inspected", float)
+TRASH = json_table("trash", tuple[str, float])
 """The family, and when to sweep if nobody has by then."""
 
 # One of each for a session.
-JOBS = Table("jobs", TypeAdapter(Job))
-OUTCOMES = Table("outcomes", TypeAdapter(Outcome))
-SNAPSHOTS = Table("snapshots", TypeAdapter(Manifest))
+JOBS = json_table("jobs", Job)
+OUTCOMES = json_table("outcomes", Outcome)
+SNAPSHOTS = json_table("snapshots", Manifest)
+WORLD = Table[bytes]("world", bytes, bytes)
+"""The parts of the newest snapshot, by file name, for as long as the session is active."""
 LIVE = Stream("live", 8)
 
 # One of each for a family.
-STEPS = Table("steps", TypeAdapter(StepRecord))
-MEMBERS = Table("members", _TEXT)
+STEPS = json_table("steps", StepRecord)
+MEMBERS = json_table("members", str)
 """Each living session's origin."""
 
 # One of each for a key.
-OWNED = Table("owned", _TIME)
-RETRIES = Table("retries", _TEXT)
+OWNED = json_table("owned", float)
+RETRIES = json_table("retries", str)
 
-WORKERS = Table("workers", TypeAdapter(WorkerStatus))
-META = Table("meta", _TEXT)
+WORKERS = json_table("workers", WorkerStatus)
+META = json_table("meta", str)
 BELL = Stream("bell", 256)
 """One for each worker: the ids of its sessions that have news."""
 POOL = Stream("pool", 1)

@@ -8,6 +8,8 @@ from worldengine_server.schemas import ModelInfo
 from worldengine_server.state.records import Lease, ViewerStatus, WorkerStatus
 
 BATCH_STARVES_S = 2.0
+STEP_GRACE_S = 1.0
+"""A step keeps its turn among equals this long, since a switch in mid-step may copy a KV cache."""
 
 
 @dataclass(frozen=True)
@@ -128,22 +130,27 @@ class Turns:
         # Time spent away earns no credit, or a newcomer would shut the others out.
         self._ahead: dict[bool, dict[str, float]] = {True: {}, False: {}}
         self._batch_served = 0.0
+        self._mid_step: tuple[str, float] | None = None
 
     def pick(self, ready: Mapping[str, bool], now: float) -> str | None:
         """`ready` says of each session that could run whether it is live."""
         if all(ready.values()):
             self._batch_served = now
         live = any(ready.values()) and now - self._batch_served < BATCH_STARVES_S
-        ahead = self._ahead[live]
-        chosen = min(
-            (s for s in ready if ready[s] == live), key=lambda s: ahead.get(s, 0), default=None
-        )
+        rivals, ahead = [s for s in ready if ready[s] == live], self._ahead[live]
+        if self._mid_step and self._mid_step[0] in rivals and now < self._mid_step[1]:
+            return self._mid_step[0]
+        self._mid_step = None
+        chosen = min(rivals, key=lambda session: ahead.get(session, 0), default=None)
         level = ahead.get(chosen or "", 0)
         self._ahead[live] = {s: seconds - level for s, seconds in ahead.items() if seconds > level}
         return chosen
 
-    def charge(self, session: str, live: bool, seconds: float, now: float) -> None:
-        self._ahead[live][session] = seconds
+    def charge(self, session: str, live: bool, seconds: float, now: float, mid_step: bool) -> None:
+        self._ahead[live][session] = self._ahead[live].get(session, 0) + seconds
+        self._mid_step = (
+            (self._mid_step or (session, now - seconds + STEP_GRACE_S)) if mid_step else None
+        )
         if not live:
             self._batch_served = now
 

@@ -85,7 +85,7 @@ class Sessions:
         raise NotFound(jobs.NO_SESSION)
 
     def recent(self, owner: str) -> list[str]:
-        used = self._db.some(USED, list(self._db.store.items(OWNED.of(owner).name)))
+        used = self._db.some(USED, list(self._db.keys(OWNED.of(owner))))
         return sorted(used, key=used.__getitem__, reverse=True)
 
     def earlier(self, origin: Origin) -> Session | None:
@@ -228,7 +228,7 @@ class Sessions:
                 cleanup.sweep(db, session.id, session.family)
 
     def _check_quota(self, owner: str) -> None:
-        if len(self._db.store.items(OWNED.of(owner).name)) >= self._limits.sessions:
+        if len(self._db.keys(OWNED.of(owner))) >= self._limits.sessions:
             raise LimitReached(
                 f"You have {self._limits.sessions} sessions, which is the limit. Delete one first."
             )

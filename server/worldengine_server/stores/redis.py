@@ -51,6 +51,10 @@ class RedisStore:
         with _reached():
             return list(self._redis.hmget(_PREFIX + table, keys)) if keys else []
 
+    def keys(self, table: str) -> set[str]:
+        with _reached():
+            return {key.decode() for key in self._redis.hkeys(_PREFIX + table)}
+
     def items(self, table: str) -> dict[str, bytes]:
         with _reached():
             return {k.decode(): v for k, v in self._redis.hgetall(_PREFIX + table).items()}

@@ -43,6 +43,12 @@ class SqliteStore:
         with self._reached():
             return [self._value(table, key) for key in keys]
 
+    def keys(self, table: str) -> set[str]:
+        with self._reached():
+            return {
+                key for (key,) in self._db.execute("SELECT key FROM cells WHERE name = ?", (table,))
+            }
+
     def items(self, table: str) -> dict[str, bytes]:
         with self._reached():
             return dict(self._db.execute("SELECT key, value FROM cells WHERE name = ?", (table,)))

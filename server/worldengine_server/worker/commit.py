@@ -24,8 +24,10 @@ from worldengine_server.state.records import (
     STEPS,
     STRIKES,
     USED,
+    WORLD,
     Head,
     Job,
+    Manifest,
     Outcome,
     Session,
     Setup,
@@ -140,12 +142,24 @@ def _add_snapshot(claim: Claim, change: Change, step: StepRecord, snapshot: Snap
     db, table = claim.db, SNAPSHOTS.of(claim.session.id)
     stored = db.all(table)
     stored[step.id] = history.save_snapshot(db, step, snapshot, stored)
+    _make_current(claim, change, stored[step.id], snapshot)
     act_start = history.read_step(db, claim.session, step.act.start) if step.act else step
     kept = history.worth_keeping(stored, act_start)
     change.put(table, step.id, stored[step.id])
     for dropped in stored.keys() - kept.keys():
         change.put(table, dropped, None)
     return [f"{step.session}/{file}" for file in history.files_of(stored) - history.files_of(kept)]
+
+
+def _make_current(claim: Claim, change: Change, manifest: Manifest, snapshot: Snapshot) -> None:
+    """Put only the new parts in the store, one at a time, so that no write stalls it."""
+    world = WORLD.of(claim.session.id)
+    present = claim.db.keys(world)
+    for part, file in manifest.files.items():
+        if file not in present:
+            claim.change().put(world, file, snapshot[part]).apply()
+    for file in present.difference(manifest.files.values()):
+        change.put(world, file, None)
 
 
 def _apply_once(claim: Claim, change: Change, step: StepRecord) -> bool:

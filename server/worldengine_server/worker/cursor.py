@@ -36,7 +36,7 @@ class Cursor:
         self._world: World | None = None
         self._at: str | None = None
         self._recent: deque[tuple[str, Step]] = deque(maxlen=2)
-        self.rebuilding = False
+        self.stepping = self.rebuilding = False
 
     def start(self, job: Job, step_id: str) -> Task[tuple[World, Step]]:
         """A new world, with its photo as step 0."""
@@ -57,6 +57,7 @@ class Cursor:
     def follow(self, world: World, step_id: str, poses: Pose, prompt: str | None) -> Task[Step]:
         """One step, timed without the pauses in which others ran."""
         work, spent = world.follow(poses, prompt), 0.0
+        self.stepping = True
         try:
             while True:
                 started = perf_counter()
@@ -66,6 +67,7 @@ class Cursor:
         except StopIteration as done:
             step: Step = done.value
         finally:
+            self.stepping = False
             work.close()
         step = replace(step, timings=step.timings | {"model": spent + perf_counter() - started})
         self._at = step_id
@@ -92,7 +94,7 @@ class Cursor:
                 yield from self.follow(self._world, step.id, step.poses, step.prompt)
         finally:
             self.rebuilding = False
-        self._models.record(self._session.model, {"rebuild": perf_counter() - started})
+        self._models.record(self._session.model, {"restore": perf_counter() - started})
         return self._world
 
     def answer(self, job: Job, target: StepRecord) -> Task[bytes]:

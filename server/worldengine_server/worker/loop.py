@@ -24,6 +24,7 @@ from worldengine_server.state.records import (
     SESSIONS,
     STRIKES,
     WORKERS,
+    WORLD,
     Lease,
     WorkerStatus,
 )
@@ -126,7 +127,9 @@ class Worker:
         if isinstance(resident.waits_for, Future):
             resident.waits_for.add_done_callback(lambda _: self._news.put(None))
         now = time.monotonic()
-        self._turns.charge(session_id, ready[session_id], now - started, now)
+        self._turns.charge(
+            session_id, ready[session_id], now - started, now, resident.cursor.stepping
+        )
 
     def _balance(self) -> None:
         now = time.monotonic()
@@ -185,7 +188,8 @@ class Worker:
                 return False
             change.swap(LEASES, session_id, lease, replace(lease, worker=None, seated=False))
         else:
-            change.swap(LEASES, session_id, lease, None).drop(LIVE.of(session_id))
+            change.swap(LEASES, session_id, lease, None)
+            change.drop(WORLD.of(session_id)).drop(LIVE.of(session_id))
         if released := change.apply():
             self._residents.pop(session_id).close()
         return released
@@ -194,7 +198,7 @@ class Worker:
         """Pass sessions on between steps. Jobs that no other worker could take are finished."""
         others = replace(pool, workers={n: w for n, w in pool.workers.items() if n != self.name})
         for session_id, resident in list(self._residents.items()):
-            unfinished = self._db.store.items(JOBS.of(session_id).name)
+            unfinished = self._db.keys(JOBS.of(session_id))
             resident.leaving = others.slots(resident.claim.session.model) > 0 or not unfinished
             if resident.leaving and not resident.working:
                 self._release(session_id, even_if_busy=True)

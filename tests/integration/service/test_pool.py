@@ -81,6 +81,7 @@ def test_idle_sessions_free_their_slot_then_expire_without_a_trace(pool):
     keys, session = set(pool.redis.client.keys()), server.create()
     server.act(session, keys="w", seconds=1.5)
     wait_until(lambda: server.metric("worldengine_active_sessions") == 0)
+    assert not pool.redis.client.exists(f"worldengine:world:{session}")
     server.act(session, keys="w")
     assert server.frame(session) == undisturbed(server, 1.75)
     server.post(f"/sessions/{session}/share")
@@ -111,6 +112,23 @@ def test_sigterm_hands_an_act_over_and_the_last_worker_finishes_its_own(pool, ga
     gate.open()
     assert (server.finish(running).json()["step"], second.process.wait(60)) == (24, 0)
     pool.worker(models=[PUPPET])
+    assert server.frame(session) == expected
+
+
+def test_a_takeover_finds_the_current_world_in_redis(pool):
+    server, worker = pool.ready(models=[PUPPET])
+    session, expected = server.create(), undisturbed(server, 2.75)
+    world = f"worldengine:world:{session}"
+    first = pool.redis.client.hgetall(world)
+    server.act(session, keys="w", seconds=2.5)
+    current = pool.redis.client.hgetall(world)
+    assert len(current) == len(first) > len(current.keys() & first.keys()) > 0
+
+    worker.kill()
+    for file in current:
+        (server.data / "blobs" / session / file.decode()).unlink()
+    pool.worker(models=[PUPPET])
+    server.act(session, keys="w")
     assert server.frame(session) == expected
 
 

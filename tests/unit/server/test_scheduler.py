@@ -92,7 +92,7 @@ def time_given(costs, liveness, turns=None, start=0.0):
         session = turns.pick(liveness, now)
         now += costs[session]
         given[session] += costs[session]
-        turns.charge(session, liveness[session], costs[session], now)
+        turns.charge(session, liveness[session], costs[session], now, mid_step=False)
     return given
 
 
@@ -106,6 +106,16 @@ def test_time_is_shared_evenly_whatever_the_slices_and_however_late_one_joins():
 def test_live_goes_first_but_batch_never_starves():
     given = time_given({"live": 0.1, "batch": 0.1}, {"batch": False, "live": True})
     assert 0 < given["batch"] < given["live"] / 10
+
+
+def test_a_short_step_is_interrupted_only_for_a_live_one():
+    turns, ready = Turns(), {"a": False, "b": False}
+    turns.charge(turns.pick(ready, 0), False, 0.3, 0.3, mid_step=True)
+    assert turns.pick(ready, 0.3) == "a"
+    turns.charge("a", False, 0.8, 1.1, mid_step=True)
+    assert turns.pick(ready, 1.1) == "b"
+    turns.charge("b", False, 0.1, 1.2, mid_step=True)
+    assert turns.pick(ready | {"c": True}, 1.2) == "c"
 
 
 def test_a_live_step_starts_late_but_never_more_than_a_step_early():

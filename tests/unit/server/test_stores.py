@@ -32,6 +32,7 @@ def test_values_come_back_as_they_went_in(store, connect):
     values = {"empty": b"", "bytes": bytes(range(256)), "'\"\n 雪": b"x" * 2**20}
     assert store.apply(Batch(writes=[("t", key, value) for key, value in values.items()]))
     assert connect().items("t") == values
+    assert store.keys("t") == set(values)
     assert store.get("t", ["empty", "missing"]) == [b"", None]
     assert store.get("t", []) == []
     assert store.items("other") == {}
