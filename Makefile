@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint soak tools
+.PHONY: serve test lint soak gpu tools
 
 serve: .venv/.serve
 	$(BIN)/worldengine serve $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/.dev node_modules
 
 soak: .venv/.dev tools
 	$(BIN)/pytest -m soak -s $(ARGS)
+
+gpu: .venv/.dev
+	timeout 480 $(BIN)/pytest -m soak -s tests/gpu $(ARGS)
 
 tools:
 	@.ci/tools redis-server chromium
