@@ -1,13 +1,16 @@
 // Shows the screen that the address names: the start, or `#session=ID[&share=TOKEN]`.
 
 import { json, request } from "./api.js";
-import { find } from "./dom.js";
-import { askForKey, dismiss, report, wireNotices } from "./notices.js";
+import { find, write } from "./dom.js";
+import { askForKey, dismiss, report, tell, wireNotices } from "./notices.js";
 import { Picture } from "./picture.js";
+import { CAN_PLAY } from "./player.js";
 import { Start } from "./start.js";
 import { Walk } from "./walk.js";
 
 /** @import { Problem } from "./api.js" */
+
+const CANNOT_PLAY = "This browser cannot stream H.264 video. Update it, or use Chrome or Edge.";
 
 const start = new Start();
 const picture = new Picture(route);
@@ -25,8 +28,9 @@ function route() {
   );
   find("#start", HTMLElement).hidden = Boolean(id);
   find("#walk", HTMLElement).hidden = !id;
-  if (id) new Walk({ id, shareToken }, picture, onRefused, leaving.signal);
-  else showStart(leaving.signal).catch(report);
+  if (!id) showStart(leaving.signal).catch(report);
+  else if (CAN_PLAY) new Walk({ id, shareToken }, picture, onRefused, leaving.signal);
+  if (!CAN_PLAY) tell(CANNOT_PLAY, { error: true });
 }
 
 /** @param {AbortSignal} signal */
@@ -34,16 +38,17 @@ async function showStart(signal) {
   const { required, signed_in } = await json("GET", "/login");
   find("#sign-out", HTMLElement).hidden = !(required && signed_in);
   if (!required || signed_in) await start.show(signal);
-  else if (!location.hash.includes("share=")) askForKey();
+  else if (!signal.aborted) askForKey();
 }
 
 /** @param {Problem} problem */
 function onRefused(problem) {
-  if (problem.status !== 401) {
-    history.replaceState(null, "", location.pathname);
-    route();
-  }
-  report(problem);
+  if (problem.status === 401) return askForKey();
+  // The start screen might ask a spectator for a key, so the world's screen stays, with no world.
+  leaving.abort();
+  dismiss();
+  write("#status", problem.message);
+  find("#walk", HTMLElement).dataset.state = "refused";
 }
 
 wireNotices(route);

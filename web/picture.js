@@ -22,15 +22,16 @@ export class Picture {
   #player = null;
   #hasFrame = false;
 
-  /** @param {() => void} onRestored Called when WebGL is back and all must be shown afresh. */
-  constructor(onRestored) {
+  /** @param {() => void} startAfresh Called when the video has broken, or WebGL is back. */
+  constructor(startAfresh) {
+    this.#video.addEventListener("error", startAfresh);
     this.#canvas.addEventListener("webglcontextlost", (event) => {
       event.preventDefault();
       this.#use(null);
     });
     this.#canvas.addEventListener("webglcontextrestored", () => {
       this.#use(Reprojection.on(this.#canvas));
-      onRestored();
+      startAfresh();
     });
     this.#use(this.#reprojection);
   }

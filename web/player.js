@@ -11,6 +11,10 @@ const KEEP_PLAYED_S = 4;
 /** @type {typeof MediaSource} iPhones have only the managed kind. */
 const Source = globalThis.MediaSource ?? Reflect.get(globalThis, "ManagedMediaSource");
 
+export const CAN_PLAY =
+  Source?.isTypeSupported('video/mp4; codecs="avc1.64001f"') &&
+  "requestVideoFrameCallback" in HTMLVideoElement.prototype;
+
 /** One unbroken run of steps. After an undo, close it and make another. */
 export class Player {
   #video;

@@ -9,7 +9,7 @@ import { between, ORIGIN } from "./pose.js";
 /** @import { Pose } from "./pose.js" */
 /** @import { DepthMap } from "./stream.js" */
 
-const CELL_PX = 10;
+const COLUMNS = 52; // without a GPU, triangles cost more than pixels
 
 // Points are (ray, nearness): nearness is 1 / depth, in which planes are linear and the sky is 0.
 const VERTEX = `#version 300 es
@@ -109,7 +109,7 @@ export class Reprojection {
     }
     gl.viewport(0, 0, width, height);
     gl.uniform4f(this.#uniform("lens"), fx / width, fy / height, cx / width, cy / height);
-    const { corners, indices } = grid(Math.ceil(width / CELL_PX), Math.ceil(height / CELL_PX));
+    const { corners, indices } = grid(COLUMNS, Math.ceil((COLUMNS * height) / width));
     gl.bufferData(gl.ARRAY_BUFFER, corners, gl.STATIC_DRAW);
     gl.bufferData(gl.ELEMENT_ARRAY_BUFFER, indices, gl.STATIC_DRAW);
     this.#indexCount = indices.length;

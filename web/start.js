@@ -1,14 +1,16 @@
 // The start screen: a photo or a sample becomes a world.
 
-import { blob, json } from "./api.js";
+import { blob, json, Problem } from "./api.js";
 import { Catalogue } from "./catalogue.js";
-import { find, stamp, write } from "./dom.js";
+import { find, pause, stamp, write } from "./dom.js";
 import { dismiss, report, tell } from "./notices.js";
 import { listWorlds } from "./worlds.js";
 
 /** @import { Sample } from "./api.js" */
 
 /** @typedef {Record<string, Blob | string>} Photo The fields of `POST /sessions` that give it. */
+
+const RETRY_MS = 3000;
 
 export class Start {
   #catalogue = new Catalogue();
@@ -73,12 +75,30 @@ export class Start {
       if (signal.aborted) return;
       if (!model) return tell("No model could load. The list of models says why.", { error: true });
       say("Building your world…");
-      const { id } = await json("POST", "/sessions", formOf(photo, model.name));
-      if (!signal.aborted) location.hash = `session=${id}`;
+      const session = await create(formOf(photo, model.name), say, signal);
+      if (!signal.aborted) location.hash = `session=${session.id}`;
     } catch (error) {
       report(error);
     } finally {
       if (!signal.aborted) this.#busy.close();
+    }
+  }
+}
+
+/**
+ * Start a session, waiting for as long as the workers are full.
+ * @param {FormData} form
+ * @param {(words: string) => void} say
+ * @param {AbortSignal} signal
+ */
+async function create(form, say, signal) {
+  while (!signal.aborted) {
+    try {
+      return await json("POST", "/sessions", form);
+    } catch (error) {
+      if (!(error instanceof Problem && error.code === "at_capacity")) throw error;
+      say("Every worker is busy. Your world starts as soon as one is free.");
+      await pause(RETRY_MS, signal);
     }
   }
 }

@@ -4,6 +4,7 @@ import numpy as np
 from playwright.sync_api import expect
 
 from tests.support.browser import SAME_PICTURE_DB, head_frame, start_street
+from tests.support.servers import PHOTO
 from worldengine.inputs.trajectory import read_trajectory
 from worldengine.video import read_mp4
 
@@ -42,6 +43,25 @@ def test_a_file_that_is_no_photo_is_refused_in_plain_words(server, visit):
     expect(visitor.page.locator("#notice")).to_be_hidden()
 
 
+def test_a_pasted_photo_starts_a_world_that_can_fill_the_screen(server, visit):
+    visitor = visit(server.url)
+
+    with visitor.new_world():
+        visitor.page.evaluate(
+            "clipboardData => dispatchEvent(new ClipboardEvent('paste', { clipboardData }))",
+            visitor.carry(PHOTO),
+        )
+    visitor.button("Full screen").click()
+
+    visitor.until(lambda: visitor.page.evaluate("!!document.fullscreenElement"), "full screen")
+
+
+def test_a_browser_without_h264_is_told_so(server, visit):
+    visitor = visit(server.url, script="MediaSource.isTypeSupported = () => false;")
+
+    expect(visitor.page.locator("#notice.error")).to_contain_text("H.264")
+
+
 def test_earlier_worlds_are_listed_opened_and_deleted(server, visit):
     session = start_street(server, prompt=MARKUP)
     visitor = visit(server.url)
@@ -58,8 +78,8 @@ def test_earlier_worlds_are_listed_opened_and_deleted(server, visit):
     expect(card).to_have_count(0)
 
     visitor.page.go_back()
-    expect(visitor.page.locator("#notice.error")).to_contain_text("session")
-    expect(visitor.page.locator("#start")).to_be_visible()
+    expect(visitor.page.locator("#status")).to_contain_text("deleted")
+    expect(visitor.page.get_by_role("link", name="Worlds")).to_be_visible()
 
 
 def test_undo_takes_back_one_movement_and_a_fork_leaves_its_parent(server, enter):
@@ -99,8 +119,10 @@ def test_the_video_cloud_and_path_download(server, enter):
 def test_the_geometry_panel_and_the_map_show_the_world(enter):
     visitor = enter(settings={"model": "prompted"})
     page = visitor.page
-    colours = """canvas => new Set(new Uint32Array(
-        canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer)).size"""
+    colours = """canvas => {
+      const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+      return new Set(new Uint32Array(data.buffer)).size;
+    }"""
 
     page.keyboard.press("g")
     visitor.walk(0.3)

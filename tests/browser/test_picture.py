@@ -1,11 +1,13 @@
 """What is on screen, set against what the server generated."""
 
+import io
+
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import SAME_PICTURE_DB, head_frame
-from worldengine.camera import heading
+from worldengine.camera import Camera, make_pose, transform
 from worldengine.evaluation.metrics import psnr
 from worldengine.registry import PREVIEW
 from worldengine.samples import SAMPLES
@@ -21,45 +23,50 @@ VIDEO_LAG = """() => {
   return video.buffered.length ? video.buffered.end(0) - video.currentTime : 0;
 }"""
 STEP_S = PREVIEW.step_frames[0] / PREVIEW.fps
+REACH_M, REACH_DEG = PREVIEW.top_speed_mps * STEP_S, PREVIEW.top_turn_dps * STEP_S
 
 
 def committed(server, visitor):
     return np.array(server.session(visitor.session)["pose"])
 
 
-@pytest.mark.parametrize("keys", ["w", "e", "di"])
-def test_reprojection_agrees_with_the_servers_render_of_the_same_pose(server, relay, enter, keys):
+def in_photo(server, session):
+    """Which pixels of the committed frame lie inside the photo's field of view."""
+    view = server.session(session)
+    camera = Camera(view["width"], view["height"], *view["intrinsics"])
+    depth = np.load(io.BytesIO(server.get(view["depth_url"]).content))
+    pixels = camera.project(transform(np.array(view["pose"]), camera.rays() * depth[..., None]))
+    return ((pixels >= 0) & (pixels < (camera.width, camera.height))).all(-1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "one_step"),
+    [
+        ("w", make_pose((0, 0, REACH_M))),
+        ("e", make_pose((REACH_M, 0, 0))),
+        ("di", make_pose(yaw_deg=REACH_DEG, pitch_deg=REACH_DEG)),
+    ],
+)
+def test_the_view_leads_by_one_step_and_agrees_with_the_server_there(
+    server, relay, enter, keys, one_step
+):
     visitor = enter(relay.url)
     photo = head_frame(server, visitor.session)
     with relay.stalled():
-        with visitor.holding(*keys):
-            visitor.until(lambda: np.abs(visitor.view - np.eye(4)).max() > 0.15, "motion")
-        visitor.until(
-            lambda: not any(visitor.control["velocity"] + visitor.control["turn"]), "rest"
-        )
+        with visitor.holding("Shift", *keys):
+            visitor.until(lambda: np.allclose(visitor.view, one_step), "the end of the leash")
+            visitor.page.wait_for_timeout(200)
         reprojected = visitor.picture(photo)
     visitor.rest()
     generated = head_frame(server, visitor.session)
 
-    in_photo = np.zeros(photo.shape[:2], bool)
-    in_photo[120 if "i" in keys else 0 :, : 200 if "d" in keys else 340] = True
-    agreement, unmoved = (psnr(picture, generated, in_photo) for picture in (reprojected, photo))
-    print(f"{keys}: {agreement:.1f} dB, unmoved {unmoved:.1f} dB")
-    assert agreement > max(25, unmoved + 6)
-    np.testing.assert_allclose(committed(server, visitor), visitor.view, atol=1e-3)
+    mask = in_photo(server, visitor.session)
+    agreement, unmoved = (psnr(picture, generated, mask) for picture in (reprojected, photo))
+    print(f"{keys}: re-projected {agreement:.1f} dB, unmoved {unmoved:.1f} dB")
+    assert agreement > max(22, unmoved + 6)
+    np.testing.assert_allclose(visitor.view, one_step, atol=1e-6)
+    np.testing.assert_allclose(committed(server, visitor), one_step, atol=1e-3)
     visitor.wait_to_see(generated)
-
-
-def test_the_view_leads_by_at_most_one_step(relay, enter):
-    visitor = enter(relay.url)
-    with relay.stalled(), visitor.holding("Shift", "w"):
-        visitor.until(lambda: visitor.view[2, 3] > 1.19, "the end of the leash")
-        with visitor.holding("d"):
-            visitor.until(lambda: heading(visitor.view)[0] > 29.9, "the end of the leash")
-            visitor.page.wait_for_timeout(300)
-
-            assert np.linalg.norm(visitor.view[:3, 3]) == pytest.approx(4.8 * STEP_S)
-            assert heading(visitor.view)[0] == pytest.approx(120 * STEP_S)
 
 
 def test_a_long_step_is_spent_only_on_where_the_walker_stopped(server, enter):
@@ -131,14 +138,7 @@ def test_nothing_stale_shows_after_an_undo_in_mid_step(server, enter):
 def test_a_dropped_photo_replaces_the_world_with_no_reload(server, enter):
     visitor = enter()
     visitor.page.evaluate("window.sameDocument = true")
-    files = visitor.page.evaluate_handle(
-        """async () => {
-          const { samples } = await (await fetch("/samples")).json();
-          const transfer = new DataTransfer();
-          transfer.items.add(new File([await (await fetch(samples[0].image_url)).blob()], "a.jpg"));
-          return transfer;
-        }"""
-    )
+    files = visitor.carry(SAMPLES["meadow"].image)
     with visitor.holding("w"):
         visitor.until(lambda: visitor.view[2, 3] > 1, "the walk")
         with visitor.new_world():

@@ -76,7 +76,7 @@ def test_a_spectator_needs_no_key_cannot_steer_and_can_be_shut_out(server, owner
     assert spectator.control is None
 
     owner.button("Revoke link").click()
-    expect(spectator.page.locator("#notice.error")).to_contain_text("link")
+    expect(spectator.page.locator("#status")).to_contain_text("revoked")
     expect(spectator.page.locator("#picture")).to_be_hidden()
 
 

@@ -1,5 +1,6 @@
 """Real Chromium, and a person who uses the page in it."""
 
+import base64
 import io
 import shutil
 import time
@@ -38,6 +39,11 @@ WebSocket.prototype.send = function (text) {
   send.call(this, text);
 };
 """
+_CARRY = """base64 => {
+  const transfer = new DataTransfer();
+  transfer.items.add(new File([Uint8Array.from(atob(base64), (c) => c.charCodeAt(0))], "photo"));
+  return transfer;
+}"""
 _SHOW_OVERLAYS = """visibility => {
   for (const element of document.querySelectorAll("#minimap, #status, #notice, .stick")) {
     element.style.visibility = visibility;
@@ -108,6 +114,10 @@ class Visitor:
         with self.new_world():
             self.page.locator("#photo").set_input_files(photo)
         return self
+
+    def carry(self, photo):
+        """A photo as it is while being dragged or pasted."""
+        return self.page.evaluate_handle(_CARRY, base64.b64encode(photo.read_bytes()).decode())
 
     @contextmanager
     def new_world(self):

@@ -1,7 +1,9 @@
 """`preview` dressed as slower and richer models, for the page to be tried against."""
 
+import os
 import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 from worldengine.errors import ModelUnavailable
@@ -24,6 +26,7 @@ PROMPTED = _spec(
 LONG_STEPS = replace(
     PROMPTED, name="long-steps", step_frames=(20,), top_speed_mps=3.2, top_turn_dps=20.0
 )
+GATED = _spec("gated", "load_gated", summary="Loads when it is let.")
 BROKEN = _spec("broken", "load_broken", summary="Never loads.")
 
 
@@ -43,6 +46,14 @@ def load_prompted(spec, runtime):
         return replace(clip, history=(request.frame, *clip.frames[:2]))
 
     return _stepping_by(step, preview.load(spec, runtime))
+
+
+def load_gated(spec, runtime):
+    """Stays a quarter loaded until the file that `GATE` names exists."""
+    while not Path(os.environ["GATE"]).exists():
+        runtime.progress("Downloading", 1, 4)
+        time.sleep(0.1)
+    return preview.load(spec, runtime)
 
 
 def load_broken(spec, runtime):
