@@ -3,12 +3,12 @@
 Keys walk level and yaw about the world's up, so roll never builds up.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from worldengine.arrays import Floats, Pose
 from worldengine.camera import check_rigid, heading, make_pose
@@ -86,9 +86,17 @@ class Poses(Frozen):
         "The last is held to fill the last step.",
     )
 
-    @field_validator("poses")
+    @field_validator("poses", mode="wrap")
     @classmethod
-    def _rigid(cls, poses: list[Matrix]) -> list[Matrix]:
+    def _rigid(cls, given: object, parse: Callable[[object], list[Matrix]]) -> list[Matrix]:
+        try:
+            poses = parse(given)
+        except ValidationError as error:
+            if not (where := error.errors()[0]["loc"]):
+                raise
+            raise ValueError(
+                f"Pose {where[0]} is not 4×4 finite numbers (no NaN). Give a list of such matrices."
+            ) from None
         check_rigid(np.array(poses))
         return poses
 

@@ -42,7 +42,7 @@ def _read(source: Source, photo_size: Size) -> Depth:
             source = _load_npy(source)
     if isinstance(source, np.ndarray):
         return _metres(source, photo_size)
-    with decoding("depth map"):
+    with decoding("depth map", _FORMS):
         image = open_image(source, "depth map")
         if not image.mode.startswith("I"):
             raise InvalidInput(f"The depth map is not 16-bit grey (it is {image.mode}). {_FORMS}")

@@ -43,7 +43,7 @@ class Photo:
 
 
 def open_photo(source: Source, size: Size) -> Photo:
-    with decoding("photo"):
+    with decoding("photo", "Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF or BMP."):
         image = open_image(source, "photo")
         focal_px = _focal_px(image)
         profile, stored = image.info.get("icc_profile"), image.size
@@ -101,7 +101,7 @@ def open_image(source: Source, what: str) -> Image.Image:
 
 
 @contextmanager
-def decoding(what: str) -> Iterator[None]:
+def decoding(what: str, forms: str) -> Iterator[None]:
     """Turn the many errors of image decoders into ours."""
     try:
         yield
@@ -109,8 +109,7 @@ def decoding(what: str) -> Iterator[None]:
         raise
     except UnidentifiedImageError:
         raise InvalidInput(
-            f"The {what} is not an image, or its header is truncated. "
-            "Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF or BMP."
+            f"The {what} is not an image, or its header is truncated. {forms}"
         ) from None
     except Image.DecompressionBombError:
         raise TooLarge(
