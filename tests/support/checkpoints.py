@@ -1,6 +1,6 @@
 """Tiny seeded checkpoints in the released file layout.
 
-    Engine("magicworld", weights=tiny_weights(), size=SIZE, depth_model="layout")
+    tiny_world(tiny_engine("magicworld")).step("w")
 
 Their output is noise: they show that the plumbing works, and nothing about pictures.
 """
@@ -18,6 +18,9 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, processors
+
+from worldengine import Engine
+from worldengine.samples import SAMPLES
 
 VECTORS = Path(__file__).parents[1] / "data" / "conformance"
 SIZE = (48, 32)
@@ -103,3 +106,17 @@ def _write_tokenizer(folder, size):
     )
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def tiny_engine(*models, **options):
+    usual = {"weights": tiny_weights(), "size": SIZE, "depth_model": "layout", "device": "cpu"}
+    return Engine(*models or RELEASED, **usual | options)
+
+
+def tiny_world(engine, model=None, **settings):
+    street = SAMPLES["street"]
+    return engine.start(street.image, depth=street.depth, model=model, **{"steps": 2} | settings)
+
+
+def frames_of(world, keys):
+    return np.concatenate([world.step(key).frames for key in keys])

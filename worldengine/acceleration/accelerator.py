@@ -105,7 +105,7 @@ class Accelerator:
                     raise
                 except Exception as error:  # from dynamo, inductor, Triton or a missing C compiler
                     self.compiler = None
-                    self.give_up("compilation", error)
+                    self.give_up("compilation", getattr(error, "inner_exception", error))
             return function(*args, **kwargs)
 
         return call

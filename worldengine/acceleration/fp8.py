@@ -30,4 +30,4 @@ class Fp8Linear(nn.Module):
             out_dtype=torch.bfloat16,  # the only type that row-wise scaling gives on every card
             use_fast_accum=True,
         )
-        return y.unflatten(0, x.shape[:-1]).to(self.dtype)
+        return y.view(*x.shape[:-1], -1).to(self.dtype)

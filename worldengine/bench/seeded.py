@@ -40,7 +40,7 @@ def seeded_engine(like: Engine, scene: Scene) -> Engine:
     spec, options = like.spec(), like.runtime.options
     depth = options.depth_model or spec.depth_model or DepthAnything.name
     spec = replace(spec, loader=f"{__name__}:load")
-    engine = Engine(spec, **options.model_dump() | {"depth_model": depth})
+    engine = Engine(spec, **options.model_copy(update={"depth_model": depth}).model_dump())
     if depth in NETWORKS:
         assert scene.depth is not None
         stand_in = SeededDepth(depth, scene.depth, engine.runtime)
@@ -57,7 +57,7 @@ def networks(spec: ModelSpec, runtime: Runtime) -> Networks:
     config = DiTConfig(in_dim=48, history_dim=16) if spec.geometry else DiTConfig()
     torch.manual_seed(0)
     # Prompts come from the cache while the clock runs, so umT5 only has to give the right width.
-    umt5 = _checkpoint(TextEncoder(vocabulary=1, heads=1, ffn_dim=8, layers=1))
+    umt5 = _checkpoint(TextEncoder(vocabulary=2, heads=1, ffn_dim=8, layers=1))
     tokenizer = Tokenizer(models.WordLevel({"</s>": 0}, "</s>"))
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 0)])
     with open_accelerator(runtime).device:

@@ -26,7 +26,7 @@ from worldengine.settings import Settings
 
 
 def run_variants(plan: Plan, report: Report) -> None:
-    engine = Engine(plan.model, **plan.options | {"turbo": ()})
+    engine = Engine(plan.model, **_with(plan, turbo=()).options)
     spec, runtime, accelerator = engine.spec(), engine.runtime, open_accelerator(engine.runtime)
     named = spec.folder or runtime.options.weights
     real = named or all(find(files, runtime) for files in needed(spec, runtime))

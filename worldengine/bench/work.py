@@ -35,10 +35,11 @@ def flops_per_frame(model: DiffusionGenerator, steps: int | None) -> float:
     else:
         tokens = (frames // FRAMES_PER_LATENT + 1 + RETRIEVED * spec.geometry) * patches
         denoising = 2 * (steps or chunk.STEPS) * pass_flops(config, tokens, tokens)
-    return denoising / frames + _decode_flops(model) / FRAMES_PER_LATENT
+    return denoising / frames + decode_flops(model) / FRAMES_PER_LATENT
 
 
-def _decode_flops(model: DiffusionGenerator) -> int:
+def decode_flops(model: DiffusionGenerator) -> int:
+    """For one latent frame past the opening one."""
     with torch.device("meta"):
         vae, stream = WanVAE(model.encoders.vae.model.config.base_dim).to("meta"), Stream()
         latents = torch.empty(model.latent_shape(1))

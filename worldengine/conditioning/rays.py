@@ -31,12 +31,12 @@ def packed_rays(cameras: Camera | list[Camera], poses_T44: Pose, device: torch.d
     rays = plucker(cameras, poses_T44, device)
     if missing := -len(poses_T44) % FRAMES_PER_LATENT:
         rays = torch.cat([rays[:, :1].expand(-1, missing, -1, -1), rays], 1)
-    return rays.unflatten(1, (-1, FRAMES_PER_LATENT)).transpose(1, 2).flatten(0, 1)[None]
+    return torch.unflatten(rays, 1, (-1, FRAMES_PER_LATENT)).transpose(1, 2).flatten(0, 1)[None]
 
 
 def relative(poses_T44: Pose, origin: Pose) -> Pose:
     """The weights were trained on paths that start at the identity."""
-    return np.matmul(invert(origin), poses_T44)
+    return invert(origin) @ poses_T44
 
 
 def latent_poses(poses_T44: Pose) -> Pose:

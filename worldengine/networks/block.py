@@ -27,7 +27,7 @@ class Projections(nn.Module):
         self.norm_q, self.norm_k = RMSNorm(dim, eps), RMSNorm(dim, eps)
 
     def split(self, tokens_BLD: Tensor) -> Tensor:
-        return tokens_BLD.unflatten(-1, (self.heads, -1))
+        return torch.unflatten(tokens_BLD, -1, (self.heads, -1))
 
 
 class CrossAttention(Projections):
@@ -87,9 +87,9 @@ class Block(nn.Module):
         """Only the first `wanted` tokens come out; the rest serve as keys and values."""
         query, key, value = self.project(tokens_BLD, time_B6D, rotary)
         if wanted is not None:
-            tokens_BLD, query = tokens_BLD[:, :wanted].contiguous(), query[:, :wanted]
+            tokens_BLD, query = _first(tokens_BLD, wanted), query[:, :wanted]
             if text_weight_BL1 is not None:
-                text_weight_BL1 = text_weight_BL1[:, :wanted]
+                text_weight_BL1 = _first(text_weight_BL1, wanted)
         attended_BLD = attention(query, key, value)
         return self.update(tokens_BLD, attended_BLD, time_B6D, context, text_weight_BL1)
 
@@ -115,3 +115,10 @@ class Block(nn.Module):
         x: Tensor = tokens_BLD + attention_gate * self.self_attn.o(attended_BLD)
         x = x + self.cross_attn(self.norm3(x), context, text_weight_BL1)
         return torch.addcmul(x, ffn_gate, self.ffn(modulate(x, shift, scale, self.eps)))
+
+
+def _first(values_BLD: Tensor, count: int) -> Tensor:
+    """Laid out as if there had been no more, so that one compilation serves both cases."""
+    if count == values_BLD.shape[1]:
+        return values_BLD
+    return values_BLD[:, :count].clone(memory_format=torch.contiguous_format)

@@ -79,8 +79,8 @@ class CameraAdapter(nn.Module):
         frames = rays_BCFHW.to(self.conv.weight.dtype).transpose(1, 2).flatten(0, 1)
         x: Tensor = self.conv(F.pixel_unshuffle(frames, self.stride))
         first, second = self.residual_blocks[0].children()
-        x = x + second(first(x).relu())
-        return x.permute(0, 2, 3, 1).reshape(len(rays_BCFHW), -1, x.shape[1])
+        tokens: Tensor = (x + second(first(x).relu())).permute(0, 2, 3, 1)
+        return tokens.reshape(len(rays_BCFHW), -1, x.shape[1]).contiguous()
 
 
 class Head(nn.Module):

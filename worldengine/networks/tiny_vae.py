@@ -82,7 +82,7 @@ class TinyVAE(nn.Module):
 
 def _run(layers: nn.Sequential, x_BCTHW: Tensor, stream: Stream) -> Tensor:
     (sequence_CTHW,) = x_BCTHW.to(next(layers.parameters()).dtype)
-    x = sequence_CTHW.transpose(0, 1)
+    x: Tensor = sequence_CTHW.transpose(0, 1)
     for layer in layers:
         x = layer(x, stream) if isinstance(layer, Memory) else layer(x)
     return x.transpose(0, 1)[None]

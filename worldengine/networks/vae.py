@@ -135,7 +135,7 @@ def _resample(layer: Any, x: Tensor, stream: Stream) -> Tensor:
         frames = layer.resample[1](F.interpolate(frames, scale_factor=2.0))
     else:
         frames = layer.resample(frames)
-    x = frames.unflatten(0, (len(x), -1)).transpose(1, 2)
+    x = torch.unflatten(frames, 0, (len(x), -1)).transpose(1, 2)
 
     if layer.mode == "downsample3d":
         stream[layer] = x[:, :, -1:].clone()

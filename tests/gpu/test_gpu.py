@@ -1,0 +1,60 @@
+"""The tuned path on a real card. `make gpu` runs this file, and prints the benchmarks."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from rich import print as show
+
+from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
+from worldengine.acceleration.accelerator import open_accelerator
+from worldengine.bench.run import Plan, run
+from worldengine.evaluation.metrics import psnr
+
+pytestmark = [
+    pytest.mark.soak,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"),
+]
+
+DEVICE = "cuda"
+RESULTS = Path("runs", "gpu")
+BFLOAT16_DB = 28
+
+
+def uncompiled(model):
+    """With CUDA graphs; the time to compile is kept for the full-size models."""
+    engine = tiny_engine(model, device=DEVICE)
+    open_accelerator(engine.runtime).compiler = None
+    return engine
+
+
+@pytest.mark.parametrize(("model", "keys"), [("magicworld-fast", "wwddawww"), ("magicworld", "wd")])
+def test_worlds_that_take_turns_agree_with_the_cpu(model, keys):
+    engine = uncompiled(model)
+    ours, theirs = tiny_world(engine), tiny_world(engine, seed=1, prompt="rain", memory=True)
+    turns = [world.step(key).frames for key in keys for world in (ours, theirs)]
+    frames = np.concatenate(turns[::2])
+    assert psnr(frames, frames_of(tiny_world(tiny_engine(model)), keys)) > BFLOAT16_DB
+    assert open_accelerator(engine.runtime).setbacks == []
+
+
+def test_a_world_resumes_between_anchors():
+    world = tiny_world(uncompiled("magicworld-fast"))
+    frames_of(world, "wwdd")
+    resumed = uncompiled("magicworld-fast").restore(world.snapshot())
+    assert psnr(frames_of(resumed, "ww"), frames_of(world, "ww")) > 45
+
+
+@pytest.mark.parametrize(("model", "seconds"), [("magicworld-fast", 60), ("magicworld", 15)])
+def test_full_size_in_20_gb_agrees_with_eager(model, seconds):
+    options = {"device": DEVICE, "cache": Path.home() / ".cache" / "worldengine"}
+    report = run(Plan(model, options, seconds=seconds, compare=True, memory_cap_gb=20))
+    show(report)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / f"{model}.json").write_text(json.dumps(asdict(report), indent=2))
+    rows = {row.path: row for row in report.rows}
+    assert not any(note.startswith("Running without") for note in rows["default"].notes)
+    assert rows["eager"].psnr_db > BFLOAT16_DB
