@@ -1,8 +1,10 @@
 """One world: where the walker stands, what has been seen, and how to take the next step."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
@@ -15,7 +17,7 @@ from worldengine.camera import Camera
 from worldengine.depth.base import DepthSource
 from worldengine.errors import InvalidInput, StepFailed
 from worldengine.generators.base import Clip, Request, Rollout, Work, finish
-from worldengine.memory.cloud import Cloud
+from worldengine.memory.cloud import Cloud, Render
 from worldengine.memory.fusion import align, remember
 from worldengine.memory.queries import stop_short
 from worldengine.registry import ModelSpec
@@ -74,6 +76,7 @@ class World:
         self._estimator = estimator
         self._guide: Pixels | None = None
         self._history: tuple[Pixels, ...] = ()
+        self._helper: ThreadPoolExecutor | None = None
 
     @property
     def pose(self) -> Pose:
@@ -116,6 +119,9 @@ class World:
         before = self.state
         prompt = before.prompt if prompt is None else checked_prompt(prompt)
         path = np.concatenate([before.pose[None], poses])
+        known: Callable[[], Render] = partial(before.cloud.render, poses[-1], self.setup.camera)
+        if self._helper:  # the CPU draws what fusion will need while the GPU generates
+            known = self._helper.submit(known).result
         clip = yield from self._rollout.step(
             Request(before.number + 1, prompt, path, before.frame, before.depth, before.cloud)
         )
@@ -132,7 +138,7 @@ class World:
         )
         # On a GPU the commit only queues work, which then runs beside the fusion below.
         clip.commit()
-        self.state = self._remembered(after, clip)
+        self.state = self._remembered(after, clip, known)
         self._guide, self._history = clip.guide, clip.history
         timings = {"depth": estimated - started, "remember": perf_counter() - estimated}
         return Step(after.number, clip.frames, poses, self.depth, prompt, clip.timings | timings)
@@ -167,6 +173,7 @@ class World:
     def close(self) -> None:
         """Give the GPU slot back."""
         self._rollout.close()
+        self._helper = None
 
     def __enter__(self) -> Self:
         return self
@@ -182,11 +189,11 @@ class World:
             raise StepFailed("The step's depth holds NaN. The world is unchanged; try again.")
         return depth
 
-    def _remembered(self, state: State, clip: Clip) -> State:
+    def _remembered(self, state: State, clip: Clip, draw_known: Callable[[], Render]) -> State:
         if clip.cloud is not None:
             return replace(state, depth_scale=1.0, cloud=clip.cloud)
-        camera = self.setup.camera
-        known = state.cloud.render(state.pose, camera)
+        self._helper = self._helper or ThreadPoolExecutor(1, "cloud")
+        camera, known = self.setup.camera, draw_known()
         scale = 1.0 if clip.depth is not None else align(state.depth, known, state.depth_scale)
         depth = state.depth * np.float32(scale)
         cloud = remember(state.cloud, state.frame, depth, state.pose, camera, known)

@@ -72,8 +72,10 @@ class PreviewRollout:
 def _grown(cloud: Cloud, surround: Surround, here: Pose, there: Pose, camera: Camera) -> Cloud:
     """Plant the surround about the photo when it is first needed, then wherever it is outwalked."""
 
+    probe = camera.resized(52, 30)
+
     def blank_share(pose: Pose) -> float:
-        return float((cloud.render(pose, camera.resized(52, 30)).canvas.clarity < 0.5).mean())
+        return float((cloud.render(pose, probe, bridged=True).canvas.clarity < 0.5).mean())
 
     if len(cloud.patches) == 1:
         return surround.plant(cloud, np.zeros(3)) if blank_share(there) else cloud
@@ -84,7 +86,7 @@ def draw(
     cloud: Cloud, surround: Surround, camera: Camera, pose: Pose, fading: bool = True
 ) -> tuple[Pixels, Depth]:
     """A whole frame: the cloud, dissolving where it fades into what lies behind it."""
-    render = cloud.render(pose, camera, fading)
+    render = cloud.render(pose, camera, bridged=True, fading=fading)
     clarity = render.canvas.clarity
     soften_gaps(render.colour, render.canvas.gap)
     unclear = clarity < 1

@@ -25,7 +25,7 @@ class Surround:
     """Six views with depth that cover every direction from one place."""
 
     def __init__(self, cloud: Cloud, camera: Camera) -> None:
-        photo = Cloud(cloud.patches[:1]).render(np.eye(4), camera)
+        photo = Cloud(cloud.patches[:1]).render(np.eye(4), camera, bridged=True)
         mirror = _Mirror(photo.colour, photo.depth, camera)
         self._faces: list[tuple[Pixels, Depth, Pose, Camera]] = []
         for yaw, pitch in _FACES:
@@ -40,7 +40,7 @@ class Surround:
         """As if the surround travelled with the camera, so that it can never be left behind."""
         centred = pose.copy()
         centred[:3, 3] = 0
-        render = self._shell.render(centred, camera)
+        render = self._shell.render(centred, camera, bridged=True)
         return render.colour, render.depth
 
     def plant(self, cloud: Cloud, position: Floats) -> Cloud:
@@ -48,7 +48,7 @@ class Surround:
         grown = cloud
         for colour, depth, turn, face in self._faces:
             pose = make_pose(position) @ turn
-            blank = cloud.render(pose, face, fading=False).blank
+            blank = cloud.render(pose, face, bridged=True, fading=False).blank
             grown = add_unseen(grown, colour, depth, pose, face, blank)
         return grown
 

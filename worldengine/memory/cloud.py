@@ -62,8 +62,13 @@ class Cloud:
     def of_photo(cls, image: Pixels, depth: Depth, camera: Camera) -> Self:
         return cls((Patch.cut(image, depth, np.eye(4), camera),))
 
-    def render(self, pose: Pose, camera: Camera, fading: bool = True) -> Render:
-        """Without `fading`, surfaces that have begun to fade give way to what is behind them."""
+    def render(
+        self, pose: Pose, camera: Camera, bridged: bool = False, fading: bool = True
+    ) -> Render:
+        """`bridged` fills the space behind edges with the far side's colour, for a whole picture.
+
+        Without `fading`, surfaces that have begun to fade give way to what is behind them.
+        """
         canvas = Canvas.blank(camera.width, camera.height)
         T_camera_world = invert(pose)
         for owner, patch in enumerate(self.patches):
@@ -79,6 +84,7 @@ class Cloud:
                 float(np.linalg.norm(T_camera_patch[:3, 3])),
                 float(camera.fx),
                 FADE_TO if fading else FADE_FROM,
+                bridged,
             )
         close_cracks(canvas)
         return Render(canvas)

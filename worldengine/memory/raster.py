@@ -84,6 +84,7 @@ def draw_patch(
     baseline_m: float,
     focal_px: float,
     max_nearing: float,
+    bridge_gaps: bool,
 ) -> None:
     """`warp_54` is described at `_vertex`. Draw older patches first: they outrank later ones."""
     height, width = canvas.w.shape
@@ -122,8 +123,9 @@ def draw_patch(
                     depth += 4
             elif usable and min(a[NEARING], b[NEARING], c[NEARING], d[NEARING]) < max_nearing:
                 gap = edge and extent_px > 1 + 2 * min(a[Q], b[Q], c[Q], d[Q]) * warp_54[4, 3]
-                _triangle(canvas, owner, guard, texture, a, b, c, gap)
-                _triangle(canvas, owner, guard, texture, d, c, b, gap)
+                if bridge_gaps or not gap:
+                    _triangle(canvas, owner, guard, texture, a, b, c, gap)
+                    _triangle(canvas, owner, guard, texture, d, c, b, gap)
 
 
 @inner

@@ -168,7 +168,7 @@ def test_a_five_minute_walk_keeps_time_and_memory_flat(model):
     cpu_ms, resident_mb = [], []
     for _minute in range(5):
         started = time.process_time()
-        for keys in ["w", "wd", "w", "we", "a", "wa"] * 2:
+        for keys in ["w", "wd", "w", "wa", "we", "w"] * 2:
             for _ in world.act({"keys": keys, "seconds": 5}):
                 pass
         cpu_ms.append(round((time.process_time() - started) / 240 * 1000))
