@@ -20,8 +20,8 @@ def test_a_variant_changes_settings_and_options_and_keeps_the_rest():
     variant = DEFAULT.changed("memory=on turbo=fp8,tiny-vae size=64x48 depth-model='my depth'")
 
     assert variant.settings == Settings(seed=3, memory=True)
-    assert variant.options == Options(
-        eager=True, turbo={"fp8", "tiny-vae"}, size=(64, 48), depth_model="my depth"
+    assert variant.options == DEFAULT.options.model_copy(
+        update={"turbo": {"fp8", "tiny-vae"}, "size": (64, 48), "depth_model": "my depth"}
     )
     assert variant.changed("turbo=").options.turbo == set()
 

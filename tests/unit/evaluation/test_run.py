@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.checkpoints import SIZE, tiny_weights
 from tests.support.faulty import faulty, steps_taken
 from worldengine.camera import Camera, make_pose
 from worldengine.evaluation import vbench
@@ -16,7 +17,7 @@ from worldengine.evaluation.variants import Variant
 from worldengine.evaluation.walks import Suite, find_clips, find_photos, plan
 from worldengine.inputs.posed import PosedClip, write_posed_clip
 from worldengine.procedural import photograph
-from worldengine.registry import PREVIEW
+from worldengine.registry import MAGICWORLD, PREVIEW
 from worldengine.settings import Options, Settings
 from worldengine.video import read_mp4
 
@@ -165,3 +166,17 @@ def test_vbench_scores_are_folded_in_only_for_the_videos_they_were_taken_on(tmp_
     assert evaluate(1).vbench == {}
     score_as_vbench_does(command, "2027-01-01-11:00:00")
     assert evaluate(1).vbench["mean"] == 0.5
+
+
+def test_the_ablations_each_change_a_released_layout_model(tmp_path):
+    options = Options(weights=tiny_weights(), size=SIZE, depth_model="layout", cache=tmp_path)
+    default = Variant("default", MAGICWORLD, Settings(steps=1), options)
+
+    results = Run(tmp_path).evaluate([default, *default.ablations()], walks(Suite.FIDELITY))
+    _, no_guide, no_history, random_history, bare = means(results, Suite.FIDELITY)
+
+    assert no_guide["first_psnr"] < 100
+    assert bare["first_psnr"] < 100
+    # The first step has no history to retrieve.
+    assert no_history["psnr"] < no_history["first_psnr"] == 100
+    assert random_history["psnr"] < random_history["first_psnr"] == 100
