@@ -1,6 +1,5 @@
 """Camera paths as Plücker rays. Shapes: T video frames, F latent frames, H rows, W columns."""
 
-import numpy as np
 import torch
 from torch import Tensor
 

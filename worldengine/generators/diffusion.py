@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from worldengine.acceleration.accelerator import Accelerator, open_accelerator
@@ -23,6 +24,7 @@ from worldengine.errors import (
     InvalidInput,
     ModelUnavailable,
     StepFailed,
+    UnreadableSnapshot,
 )
 from worldengine.generators.base import Request, Rollout, Runtime, Work, finish
 from worldengine.memory.cloud import Cloud
@@ -111,7 +113,10 @@ class DiffusionGenerator:
             raise AtCapacity(
                 f"Memory holds {self.capacity} of {spec.name}'s worlds at once. Close one first."
             )
-        rollout = self.rollout(snapshot, camera, settings)
+        try:
+            rollout = self.rollout(snapshot, camera, settings)
+        except (KeyError, TypeError, ValueError, SafetensorError) as error:
+            raise UnreadableSnapshot(f"The snapshot is damaged: {error!r}.") from error
         self.seated.add(rollout)
         return rollout
 

@@ -52,7 +52,7 @@ class CrossAttention(Projections):
     def forward(self, tokens_BLD: Tensor, context: Context, weight_BL1: Tensor | None) -> Tensor:
         key, value = context.text
         query = self.split(self.norm_q(self.q(tokens_BLD))).type_as(value)
-        query = query.expand(len(key), -1, -1, -1)
+        query = query.expand(len(key), -1, -1, -1).contiguous()
         result = attend(query, key, value)
         if weight_BL1 is not None:
             result = result * weight_BL1

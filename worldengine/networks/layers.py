@@ -4,6 +4,8 @@ Matrix products run in their weights' precision and everything else in float32, 
 precision of a network is decided by how its weights are stored and by nothing else.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -62,4 +64,4 @@ def rotate(x_BLNE: Tensor, rotary_L1P2: Tensor) -> Tensor:
 
 def _angles(positions: Tensor, count: int) -> Tensor:
     steps = torch.arange(count, dtype=torch.float64, device=positions.device)
-    return positions.double()[:, None] * torch.pow(_THETA, -steps / count)
+    return positions.double()[:, None] * torch.exp(steps * (-math.log(_THETA) / count))

@@ -7,7 +7,7 @@ import torch
 from tests.support.checkpoints import SIZE, frames_of, tiny_engine, tiny_world
 from worldengine.bench.baseline import Baseline
 from worldengine.conditioning.history import History
-from worldengine.errors import AtCapacity, CheckpointMismatch, StepFailed
+from worldengine.errors import AtCapacity, CheckpointMismatch, StepFailed, UnreadableSnapshot
 from worldengine.generators.base import finish
 from worldengine.snapshot import under
 
@@ -131,6 +131,8 @@ def test_snapshots_grow_by_one_small_part_and_the_rest_keep_their_bytes(engine, 
     assert before < after
     (new,) = after - before
     assert len(new) < 20_000  # latents; the caches would take ten times that
+    with pytest.raises(UnreadableSnapshot):
+        engine.restore(world.snapshot() | {"rollout/0": new[:100]})
 
 
 @both
