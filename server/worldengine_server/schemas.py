@@ -131,7 +131,7 @@ class ModelInfo(BaseModel):
 
 class ModelList(BaseModel):
     models: list[ModelInfo] = Field(description="The default first.")
-    note: str = Field(description="Why the workers chose these, if they did.")
+    note: str = Field(description="Why these are the models, unless they were named.")
 
 
 class SampleInfo(BaseModel):

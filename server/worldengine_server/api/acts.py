@@ -21,7 +21,7 @@ from worldengine_server.errors import NotFound
 from worldengine_server.schemas import ActProgress, ActResult, StepSummary
 from worldengine_server.state import history, jobs
 from worldengine_server.state.database import new_id
-from worldengine_server.state.records import JOBS, OUTCOMES, Job, Outcome, Session
+from worldengine_server.state.records import Job, Outcome, Session
 
 router = APIRouter(prefix="/sessions/{id}", tags=["acts"])
 
@@ -44,7 +44,8 @@ class PosesAct(_Prompted, Poses):
 
 def _kind(body: Any) -> str | None:
     fields = body.keys() if isinstance(body, dict) else set()
-    kinds = [kind for kind in (Keys, Move, Poses) if fields & kind.model_fields.keys()]
+    named = fields - {"seconds"}
+    kinds = [kind for kind in (Keys, Move, Poses) if named & kind.model_fields.keys()]
     return kinds[0].__name__ if len(kinds) == 1 else None
 
 
@@ -119,12 +120,10 @@ def _wait_s(prefer: str) -> int:
 
 
 def _state(app: Service, session: Session, act_id: str) -> Response:
-    job = app.db.get(JOBS.of(session.id), act_id)
-    if job and job.kind == "act":
-        return _progress(app, session, job)
-    if act_id != session.id and (outcome := app.db.get(OUTCOMES.of(session.id), act_id)):
-        return _result(app, session, act_id, outcome)
-    raise NotFound(NO_ACT)
+    found = app.look_up(session, act_id)
+    if isinstance(found, Job):
+        return _progress(app, session, found)
+    return _result(app, session, act_id, found)
 
 
 def _progress(app: Service, session: Session, job: Job) -> Response:
@@ -141,7 +140,7 @@ def _result(app: Service, session: Session, act_id: str, outcome: Outcome) -> Re
     summaries = [StepSummary(id=s.id, step=s.number, frames=len(s.poses)) for s in steps]
     if outcome.problem:
         raise Failed(outcome.problem.model_copy(update={"steps": summaries}))
-    if last is None:
+    if last is None or last.act is None:
         raise NotFound(NO_ACT)
     timings: Counter[str] = Counter()
     for step in steps:

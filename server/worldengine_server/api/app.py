@@ -16,7 +16,7 @@ from fastapi.staticfiles import StaticFiles
 from worldengine.errors import InvalidInput
 from worldengine_server.api import acts, exports, problems, sessions, site, stream
 from worldengine_server.api.access import Access, is_loopback, shared_key
-from worldengine_server.api.guard import PRIVATE, Guard
+from worldengine_server.api.guard import Guard, needs_key
 from worldengine_server.api.service import Service
 from worldengine_server.schemas import Problem
 from worldengine_server.state.database import Database
@@ -36,7 +36,7 @@ class Api(FastAPI):
         problem = Problem.model_json_schema(ref_template="#/components/schemas/{model}")
         components["schemas"] |= problem.pop("$defs") | {"Problem": problem}
         for path, operations in schema["paths"].items():
-            for operation in operations.values() if path.startswith(PRIVATE) else ():
+            for operation in operations.values() if needs_key(path) else ():
                 operation["security"] = [{"key": []}, {}]
         return schema
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -28,8 +27,6 @@ from worldengine_server.state.records import (
 )
 from worldengine_server.stores.base import START, Entry
 from worldengine_server.stores.listener import Listener
-
-log = logging.getLogger(__name__)
 
 BACKLOG = 8
 WATCH_S = 0.25
@@ -108,6 +105,7 @@ class Channel:
         self._db, self.session = db, session
         self.viewers: set[Viewer] = set()
         self._last_head = messages.position("reset", head)
+        self._known: set[Viewer] = set()
         self.tip = Tip(db, session, self._last_head)
         self._status, self._status_sent = "", 0.0
 
@@ -123,7 +121,7 @@ class Channel:
         elif header["type"] == "inspect":
             self._send(message, lambda viewer: viewer.inspecting)
         elif header["type"] == "revoked":
-            self._check_tokens(None)
+            self._check_tokens(None, self.viewers)
         else:
             self._send(json.dumps(header))
 
@@ -134,7 +132,9 @@ class Channel:
         # The head just read may be ahead of the stream; the one before has had time to arrive.
         self._advance(self._last_head, None)
         self._last_head = messages.position("reset", head)
-        self._check_tokens(token)
+        # Likewise, a viewer that has only just come may hold a newer token than this one.
+        self._check_tokens(token, self._known)
+        self._known = self.viewers.copy()
         return self.report(status)
 
     def report(self, status: ViewerStatus) -> None:
@@ -151,9 +151,9 @@ class Channel:
         follows = header.get("parent") == before.id and after.order[0] == before.order[0]
         self._send(message if message and follows else after)
 
-    def _check_tokens(self, token: str | None) -> None:
+    def _check_tokens(self, token: str | None, among: set[Viewer]) -> None:
         revoked = Forbidden("The owner has revoked this link.")
-        self._send(revoked, lambda viewer: viewer.token not in (None, token))
+        self._send(revoked, lambda viewer: viewer in among and viewer.token not in (None, token))
 
     def _send(self, item: Item, wanted: Callable[[Viewer], bool] = lambda _: True) -> None:
         for viewer in filter(wanted, self.viewers):

@@ -1,13 +1,14 @@
 """Routes that give video, pictures, depth, the cloud and the path."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from tempfile import NamedTemporaryFile
 from typing import Annotated, Any
 
 import numpy as np
 from fastapi import APIRouter, Depends, Path, Query, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import FileResponse
 from starlette.concurrency import run_in_threadpool
+from starlette.types import Receive, Scope, Send
 
 from worldengine.errors import InvalidInput
 from worldengine.inputs.trajectory import format_trajectory
@@ -97,8 +98,21 @@ def thumbnail(step: NamedStep, app: App) -> Response:
 
 def _video(app: Service, steps: Sequence[StepRecord], headers: dict[str, str]) -> Response:
     pieces = join(pictures.segment(app.db, step) for step in steps)
-    # Drawing the first piece does the work, while an error can still be reported.
-    return StreamingResponse(chain([next(pieces)], pieces), headers=headers, media_type=MP4)
+    return _Spooled(pieces, headers | {"ETag": f'"{steps[-1].id}"'}, MP4)
+
+
+class _Spooled(FileResponse):
+    """Sent from a temporary file, so that it has a length and players can seek in it."""
+
+    def __init__(self, pieces: Iterable[bytes], headers: dict[str, str], media_type: str) -> None:
+        self._file = NamedTemporaryFile(prefix="worldengine-")  # noqa: SIM115
+        self._file.writelines(pieces)
+        self._file.flush()
+        super().__init__(self._file.name, headers=headers, media_type=media_type)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._file:
+            await super().__call__(scope, receive, send)
 
 
 async def _ask(app: Service, session: Session, job: Job) -> bytes:

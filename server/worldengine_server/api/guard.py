@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 MAX_JSON_BYTES = 4_000_000
 MAX_UPLOAD_BYTES = 2 * MAX_BYTES + 100_000
 
-PRIVATE = "/sessions", "/models"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; "
     "media-src 'self' blob:; object-src 'none'; base-uri 'none'; frame-ancestors 'none'; "
@@ -29,6 +28,10 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "private, no-cache",
 }
+
+
+def needs_key(path: str) -> bool:
+    return f"{path}/".startswith(("/sessions/", "/models/"))
 
 
 class Guard:
@@ -71,7 +74,7 @@ class Guard:
     def _check(self, request: HTTPConnection, receive: Receive) -> Receive:
         path = request.scope["path"]
         self._access.check_site(request)
-        if path.startswith(PRIVATE):
+        if needs_key(path):
             request.state.owner = self._access.admit(request)
 
         limit, received = MAX_UPLOAD_BYTES if path == "/sessions" else MAX_JSON_BYTES, 0

@@ -77,7 +77,9 @@ def _first_fault(error: RequestValidationError) -> str:
         return f"The body is not JSON: {fault['ctx']['error']}."
     if isinstance(fault.get("input"), bytes):
         return "Send the body with Content-Type: application/json."
-    # Capitalised parts name the members of a union, which mean nothing to a caller.
-    where = ".".join(str(part) for part in fault["loc"][1:] if not str(part)[:1].isupper())
-    message = fault["msg"].removeprefix("Value error, ")
+    # The members of the union of actions mean nothing to a caller.
+    path = [str(part) for part in fault["loc"][1:] if part not in ("Keys", "Move", "Poses")]
+    where, message = ".".join(path), fault["msg"].removeprefix("Value error, ")
+    if message.startswith("Expected UploadFile"):
+        message = "send this as a file, like `curl -F image=@photo.jpg`."
     return f"{where[:100] or fault['loc'][0]}: {message}"

@@ -21,16 +21,14 @@ from worldengine_server.errors import NotFound, StoreUnavailable
 from worldengine_server.schemas import ModelInfo, Problem
 from worldengine_server.state import cleanup, jobs
 from worldengine_server.state.database import Database
-from worldengine_server.state.records import FINISHED, JOBS, OUTCOMES, Outcome, Session
+from worldengine_server.state.records import FINISHED, JOBS, OUTCOMES, Job, Outcome, Session
 from worldengine_server.state.sessions import Limits, Sessions
 from worldengine_server.stores.base import Entry
 from worldengine_server.stores.listener import Listener
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 30
-"""How long a call waits for a worker or the store to come, or to come back."""
-
+NO_WORKER = "No worker is running yet. With --redis, start one with `worldengine worker`."
 NO_ACT = "This session has no such act."
 
 _RECHECK_S = 0.5
@@ -62,7 +60,7 @@ class Service:
 
     async def ready_model(self, name: str | None) -> ModelInfo:
         """The named or the default model, waiting a while for one that is on its way."""
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + jobs.PATIENCE_S
         while True:
             models = (await run_in_threadpool(jobs.read_pool, self.db)).models()
             info = models.get(name or next(iter(models), ""))
@@ -77,45 +75,40 @@ class Service:
                 raise ModelUnavailable(
                     f"{info.name} is still loading; /models shows how far it is."
                     if info
-                    else "No worker is running. Start one with `worldengine worker`."
+                    else NO_WORKER
                 )
             await asyncio.sleep(0.1)
 
     async def outcome(self, session: Session, job_id: str) -> Outcome:
-        """Wait for a job. It is withdrawn if its model stays without a worker."""
-        rung, served = asyncio.Event(), time.monotonic()
+        """Wait for a job, through a short outage of the store too."""
+        rung, reached = asyncio.Event(), time.monotonic()
         self._waiters[rung] = job_id.encode()
         try:
             while True:
-                patient = time.monotonic() - served < PATIENCE_S
                 try:
-                    if outcome := await run_in_threadpool(self._finished, session, job_id):
-                        return outcome
-                    if await _rings(rung):
-                        continue
-                    if await run_in_threadpool(self._served, session, job_id, patient):
-                        served = time.monotonic()
+                    found = await run_in_threadpool(self.look_up, session, job_id)
+                    if isinstance(found, Outcome):
+                        return found
+                    reached = time.monotonic()
                 except StoreUnavailable:
-                    if not patient:
+                    if time.monotonic() - reached > jobs.PATIENCE_S:
                         raise
-                    await asyncio.sleep(0.1)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_RECHECK_S):
+                        await rung.wait()
+                rung.clear()
         finally:
             del self._waiters[rung]
 
-    def _finished(self, session: Session, job_id: str) -> Outcome | None:
-        return self.db.get(OUTCOMES.of(session.id), job_id)
-
-    def _served(self, session: Session, job_id: str, patient: bool) -> bool:
+    def look_up(self, session: Session, job_id: str) -> Job | Outcome:
+        # A job becomes its outcome in one change, so in this order one of the two is found.
+        if job := self.db.get(JOBS.of(session.id), job_id):
+            jobs.withdraw_if_stranded(self.db, session, job)
+            return job
+        if outcome := self.db.get(OUTCOMES.of(session.id), job_id):
+            return outcome
         jobs.check_exists(self.db, session)
-        if not self.db.get(JOBS.of(session.id), job_id) and not self._finished(session, job_id):
-            raise NotFound(NO_ACT)
-        workers = jobs.read_pool(self.db).workers.values()
-        if any(w.offers[session.model].slots for w in workers if session.model in w.offers):
-            return True
-        if not patient:
-            error = ModelUnavailable(f"No worker has {session.model} ready. Try again later.")
-            jobs.withdraw(self.db, session, job_id, error)
-        return False
+        raise NotFound(NO_ACT)
 
     def _heard(self, entry: Entry) -> None:
         if entry.stream != FINISHED.name:
@@ -133,15 +126,6 @@ class Service:
                 await run_in_threadpool(cleanup.tidy, self.db, lifetime_s)
             except Exception:
                 log.exception("Cannot tidy the store")
-
-
-async def _rings(event: asyncio.Event) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_RECHECK_S):
-            await event.wait()
-    rung = event.is_set()
-    event.clear()
-    return rung
 
 
 async def _service(connection: HTTPConnection) -> Service:

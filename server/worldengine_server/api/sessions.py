@@ -1,12 +1,13 @@
 """Routes that make, list, change and delete sessions."""
 
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated
 
 from anyio import to_thread
-from fastapi import APIRouter, Body, Form, Header, Query, UploadFile
-from pydantic import Field, StrictInt
+from fastapi import APIRouter, BackgroundTasks, Body, Form, Header, Query, UploadFile
+from pydantic import Field, field_validator
 from starlette.concurrency import run_in_threadpool
 
 from worldengine.errors import InvalidInput
@@ -23,6 +24,8 @@ from worldengine_server.state.records import HEADS, SESSIONS, SHARES, Job, Sessi
 from worldengine_server.state.sessions import Origin
 
 router = APIRouter(prefix="/sessions", tags=["sessions"])
+
+SWEPT_AT_ONCE_FRAMES = 1000
 
 RetryKey = Annotated[
     str | None,
@@ -51,11 +54,20 @@ class NewSession(Settings):
 
 
 class Target(Frozen):
-    step: Annotated[StrictInt, Field(ge=0)] | Annotated[str, Field(max_length=64)] | None = Field(
+    step: int | str | None = Field(
         None,
         description="A number on the way to the current step, or the id of any of its steps.",
         examples=[0],
     )
+
+    @field_validator("step", mode="before")
+    @classmethod
+    def _number_or_id(cls, step: object) -> object:
+        if isinstance(step, str) and re.fullmatch("[0-9]{1,9}", step):
+            return int(step)
+        if step is None or re.fullmatch("[0-9a-f]{1,16}", str(step)):
+            return step
+        raise ValueError("Give a step's number, from 0, or its id.")
 
 
 TargetBody = Annotated[Target | None, Body()]
@@ -107,9 +119,14 @@ def get_session(session: Own, app: App) -> SessionView:
 
 
 @router.delete("/{id}", status_code=204)
-def delete_session(session: Own, app: App) -> None:
+def delete_session(session: Own, app: App, afterwards: BackgroundTasks) -> None:
     """Remove the session and its data. Its forks stay whole."""
-    cleanup.delete(app.db, session)
+    head = app.db.get(HEADS, session.id)
+    sweep = cleanup.unlist(app.db, session)
+    if head and head.frames_made > SWEPT_AT_ONCE_FRAMES:
+        afterwards.add_task(sweep)
+    else:
+        sweep()
 
 
 @router.post("/{id}/undo")

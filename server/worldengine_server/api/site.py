@@ -11,7 +11,7 @@ from worldengine.errors import ModelUnavailable
 from worldengine.samples import SAMPLES
 from worldengine.settings import Frozen
 from worldengine_server.api.access import COOKIE, COOKIE_S
-from worldengine_server.api.service import App
+from worldengine_server.api.service import NO_WORKER, App
 from worldengine_server.errors import NotFound
 from worldengine_server.schemas import Health, Login, ModelList, SampleInfo, SampleList
 from worldengine_server.state import jobs
@@ -28,7 +28,7 @@ def list_models(app: App) -> ModelList:
     """What the living workers offer."""
     pool = jobs.read_pool(app.db)
     note = next((worker.note for worker in pool.workers.values() if worker.note), "")
-    return ModelList(models=list(pool.models().values()), note=note)
+    return ModelList(models=list(pool.models().values()), note=note if pool.workers else NO_WORKER)
 
 
 @router.get("/samples")

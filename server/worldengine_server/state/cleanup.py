@@ -1,5 +1,6 @@
 """Removing what is no longer wanted. Every replica may do this, at any time and more than once."""
 
+from collections.abc import Callable
 from typing import Any
 
 from worldengine_server.state import jobs
@@ -45,6 +46,11 @@ _BY_SESSION: list[Table[Any]] = [
 
 def delete(db: Database, session: Session, last_used: float | None = None) -> None:
     """With `last_used`, only if the session has not been used since."""
+    unlist(db, session, last_used)()
+
+
+def unlist(db: Database, session: Session, last_used: float | None = None) -> Callable[[], None]:
+    """Delete a session's records at once. Returns the slow part, which removes its steps."""
     lease = db.get(LEASES, session.id)
     working = lease is not None and jobs.busy(db, session.id, lease)
     change = db.change().swap(SESSIONS, session.id, session, None)
@@ -60,9 +66,10 @@ def delete(db: Database, session: Session, last_used: float | None = None) -> No
     change.drop(SNAPSHOTS.of(session.id)).drop(WORLD.of(session.id))
     change.drop(LIVE.of(session.id))
     change.put(TRASH, session.id, (session.family, db.now() + _LATE_WRITES_S))
-    if jobs.ring(change, session.id, lease).post(POOL, b"").apply():
-        # A worker that dies in mid-step may leave one more blob, so sweep again later.
-        sweep(db, session.id, session.family, again=working)
+    if not jobs.ring(change, session.id, lease).post(POOL, b"").apply():
+        return lambda: None
+    # A worker that dies in mid-step may leave one more blob, so sweep again later.
+    return lambda: sweep(db, session.id, session.family, again=working)
 
 
 def sweep(db: Database, session_id: str, family: str, again: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from worldengine.errors import AtCapacity, WorldEngineError
+from worldengine.errors import AtCapacity, ModelUnavailable, WorldEngineError
 from worldengine_server.errors import IdempotencyMismatch, LimitReached, NotFound, Quarantined
 from worldengine_server.schemas import Problem
 from worldengine_server.state.database import Change, Database
@@ -29,6 +29,8 @@ from worldengine_server.state.scheduler import Pool
 
 MAX_QUEUED = 64
 MAX_STRIKES = 3
+PATIENCE_S = 30
+"""How long a call waits for a worker or the store to come, or to come back."""
 SEAT_KEPT_S = 5.0
 """How long after its last control a live session keeps its seat, or its place in the queue."""
 
@@ -132,12 +134,18 @@ def steps_done(job: Job, head: Head) -> int:
     return head.step.number - act.start_number if act and act.id == job.id else 0
 
 
-def withdraw(db: Database, session: Session, job_id: str, error: WorldEngineError) -> None:
-    while job := db.get(JOBS.of(session.id), job_id):
+def withdraw_if_stranded(db: Database, session: Session, job: Job) -> None:
+    """Fail a job whose model has gone without a worker, even a loading one, for too long."""
+    served_until = [
+        worker.expires
+        for worker in db.all(WORKERS).values()
+        if (offer := worker.offers.get(session.model)) and offer.info.state != "failed"
+    ]
+    if db.now() - max([job.queued, *served_until]) > PATIENCE_S:
+        error = ModelUnavailable(f"No worker has {session.model}. Start one, then try again.")
         head = db.get(HEADS, session.id)
         change = finish(db.change(), session, job, failure(job, head, error))
-        change.expect(HEADS, session.id, head)
-        ring(change, session.id, db.get(LEASES, session.id)).apply()
+        ring(change.expect(HEADS, session.id, head), session.id, db.get(LEASES, session.id)).apply()
 
 
 def drive(db: Database, session: Session, steering: Steering) -> None:

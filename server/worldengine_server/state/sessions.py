@@ -156,7 +156,9 @@ class Sessions:
             history.snapshot_for(db, session, step)
 
             keys = (*head.undo_keys[-7:], retry_key) if retry_key else head.undo_keys
-            after = replace(head, step=step, epoch=head.epoch + 1, undo_keys=keys)
+            # A cancelled act leaves a record, so it counts toward the session's limit.
+            made = head.frames_made + len(acts)
+            after = replace(head, step=step, epoch=head.epoch + 1, frames_made=made, undo_keys=keys)
             change = db.change().swap(HEADS, session.id, head, after)
             for job in acts:
                 outcome = jobs.failure(job, head, Undone("An undo cancelled this act."))

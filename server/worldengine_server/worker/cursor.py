@@ -1,7 +1,6 @@
 """A session's world in memory, and how to bring it to any stored step."""
 
 import io
-from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor, Future
 from dataclasses import replace
@@ -28,14 +27,39 @@ Wait = Future[Any] | float | None
 Task = Generator[Wait, None, T]
 
 
+RECENT_STEPS, RECENT_BYTES = 64, 200_000_000
+
+
+class RecentSteps:
+    """A worker's newest steps, so that their lossless frames need no replay."""
+
+    def __init__(self) -> None:
+        self._steps: dict[tuple[str, str], Step] = {}
+
+    def get(self, session_id: str, step_id: str) -> Step | None:
+        return self._steps.get((session_id, step_id))
+
+    def add(self, session_id: str, step_id: str, step: Step) -> None:
+        self._steps[session_id, step_id] = step
+        size = sum(kept.frames.nbytes + kept.depth.nbytes for kept in self._steps.values())
+        while size > RECENT_BYTES or len(self._steps) > RECENT_STEPS:
+            oldest = self._steps.pop(next(iter(self._steps)))
+            size -= oldest.frames.nbytes + oldest.depth.nbytes
+
+    def forget(self, session_id: str) -> None:
+        self._steps = {key: step for key, step in self._steps.items() if key[0] != session_id}
+
+
 class Cursor:
-    def __init__(self, claim: Claim, models: Models, threads: Executor) -> None:
+    def __init__(
+        self, claim: Claim, models: Models, threads: Executor, recent: RecentSteps
+    ) -> None:
         self._db, self._session = claim.db, claim.session
         self._models = models
         self._threads = threads
         self._world: World | None = None
         self._at: str | None = None
-        self._recent: deque[tuple[str, Step]] = deque(maxlen=2)
+        self._recent = recent
         self.stepping = self.rebuilding = False
 
     def start(self, job: Job, step_id: str) -> Task[tuple[World, Step]]:
@@ -71,7 +95,7 @@ class Cursor:
             work.close()
         step = replace(step, timings=step.timings | {"model": spent + perf_counter() - started})
         self._at = step_id
-        self._recent.append((step_id, step))
+        self._recent.add(self._session.id, step_id, step)
         return step
 
     def seek(self, target: StepRecord) -> Task[World]:
@@ -103,7 +127,7 @@ class Cursor:
             cloud = (yield from self.seek(target)).state.cloud
             return (yield from self.offload(lambda: to_ply(*cloud.points())))
 
-        step = dict(self._recent).get(target.id)
+        step = self._recent.get(self._session.id, target.id)
         if step is None and target.parent and 0 <= job.index < len(target.poses) - 1:
             world = yield from self.seek(history.read_step(self._db, self._session, target.parent))
             step = yield from self.follow(world, target.id, target.poses, target.prompt)

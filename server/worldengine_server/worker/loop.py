@@ -33,6 +33,7 @@ from worldengine_server.stores.base import START
 from worldengine_server.stores.listener import Listener
 from worldengine_server.worker.commit import Claim
 from worldengine_server.worker.config import WorkerConfig
+from worldengine_server.worker.cursor import RecentSteps
 from worldengine_server.worker.models import Models
 from worldengine_server.worker.resident import Resident
 
@@ -53,6 +54,7 @@ class Worker:
         self._db, self._config = db, config
         self._residents: dict[str, Resident] = {}
         self._turns = Turns()
+        self._recent = RecentSteps()
         self._threads = ThreadPoolExecutor(4, "commit")
         self._news: SimpleQueue[str | None] = SimpleQueue()
         self._progressed = time.monotonic()
@@ -94,8 +96,7 @@ class Worker:
         with suppress(StoreUnavailable):
             for session_id in list(self._residents):
                 self._release(session_id, even_if_busy=True)
-            gone = self._db.change().put(WORKERS, self.name, None).drop(BELL.of(self.name))
-            gone.post(POOL, b"").apply()
+            self._beat(lease_s=0)
         log.info("Worker stopped", extra={"worker": self.name})
 
     def _runnable(self) -> dict[str, Resident]:
@@ -170,7 +171,9 @@ class Worker:
             if lost and not self._db.get(STRIKES, session_id):
                 change.put(STRIKES, session_id, 1)
             if change.put(FENCES, session_id, claim.fence).apply():
-                self._residents[session_id] = Resident(claim, self.models, self._threads)
+                self._residents[session_id] = Resident(
+                    claim, self.models, self._threads, self._recent
+                )
                 if lost:
                     self.models.events["takeover"] += 1
                     log.warning("Took over", extra={"session": session_id, "from": before.worker})
@@ -223,11 +226,11 @@ class Worker:
                 os._exit(EXIT_HUNG)
             self._beat()
 
-    def _beat(self) -> None:
+    def _beat(self, lease_s: float = LEASE_S) -> None:
         models = self.models
         with suppress(StoreUnavailable, DiskFull):
             status = WorkerStatus(
-                expires=self._db.now() + LEASE_S,
+                expires=self._db.now() + lease_s,
                 offers=models.offers.copy(),
                 note=models.note,
                 draining=bool(self._drain_ends),

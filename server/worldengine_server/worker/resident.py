@@ -29,7 +29,7 @@ from worldengine_server.state.records import (
 )
 from worldengine_server.state.scheduler import live_lead
 from worldengine_server.worker.commit import Claim, Superseded
-from worldengine_server.worker.cursor import Cursor, Task, Wait
+from worldengine_server.worker.cursor import Cursor, RecentSteps, Task, Wait
 from worldengine_server.worker.models import Models
 from worldengine_server.worker.pipeline import Pipeline
 
@@ -40,9 +40,12 @@ LIVE_ACT_S = 4
 
 
 class Resident:
-    def __init__(self, claim: Claim, models: Models, threads: Executor) -> None:
+    def __init__(
+        self, claim: Claim, models: Models, threads: Executor, recent: RecentSteps
+    ) -> None:
         self.claim = claim
-        self.cursor = Cursor(claim, models, threads)
+        self.cursor = Cursor(claim, models, threads, recent)
+        self._recent = recent
         self.waits_for: Wait = None
         self.active_at = time.monotonic()
         self.live = False
@@ -92,6 +95,7 @@ class Resident:
         with suppress(StoreUnavailable):
             self._interrupt()
         self.cursor.close()
+        self._recent.forget(self._session.id)
 
     def _interrupt(self) -> None:
         turn, self._turn, self.waits_for = self._turn, None, None

@@ -56,7 +56,7 @@ def png(mode, size):
         (lambda: {"image": JPEG}, {"model": "../other"}, 422, "puppet"),
         (lambda: {"image": JPEG}, {"seed": "-1"}, 422, "seed"),
         (lambda: {"image": JPEG}, {"prompt": "x" * 4001}, 422, "prompt"),
-        (dict, {"image": "a URL or a path"}, 422, "image"),
+        (dict, {"image": "a URL or a path"}, 422, "as a file"),
     ],
 )
 def test_a_bad_upload_is_named_and_leaves_nothing(server, files, fields, status, cause):
@@ -73,7 +73,7 @@ def test_a_bad_upload_is_named_and_leaves_nothing(server, files, fields, status,
         ({"keys": "wx"}, "Unknown key 'x'"),
         ({}, "exactly one action"),
         ({"keys": "w", "move": [0, 0, 1]}, "exactly one action"),
-        ({"keys": "w", "second": 2}, "second"),
+        ({"move": [0, 0, 1], "seconds": 2}, "seconds"),
         ({"keys": "w", "seconds": 121}, "seconds"),
         ({"keys": "w", "prompt": "\ud800"}, "prompt"),
         ({"move": [0, 0, float("inf")]}, "finite"),

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.support.puppet import PUPPET, Gate
-from tests.support.servers import PHOTO, cluster, problem, serve
+from tests.support.servers import PHOTO, cluster, problem, serve, wait_until
 from worldengine import Engine
 from worldengine.camera import make_pose
 from worldengine.inputs.trajectory import read_trajectory
@@ -58,6 +58,8 @@ def test_an_act_gives_exactly_what_the_library_does(server):
     assert np.array_equal(np.load(io.BytesIO(server.get(result["depth_url"]).content)), world.depth)
     early = f"/sessions/{session}/steps/{result['steps'][0]['id']}/frame.png?index=1"
     assert np.array_equal(pixels(server.get(early).content), frames[1])
+    replayed = early.replace(session, server.post(f"/sessions/{session}/fork")["id"])
+    assert np.array_equal(pixels(server.get(replayed).content), frames[1])
     video = read_mp4(server.get(result["video_url"]).content)
     assert np.abs(video.astype(int) - frames).mean() < 10
 
@@ -70,6 +72,10 @@ def test_exports_cover_the_whole_walk(server):
 
     assert len(read_mp4(server.get(second["video_url"]).content)) == 8
     assert len(read_mp4(server.get(f"/sessions/{session}/video.mp4").content)) == 12
+    whole = server.get(second["video_url"]).content
+    assert (
+        server.http.get(second["video_url"], headers={"Range": "bytes=4-9"}).content == whole[4:10]
+    )
     path = read_trajectory(server.get(f"/sessions/{session}/trajectory.txt").content).poses
     assert np.allclose(path, [np.eye(4), *first["poses"], *second["poses"]], atol=1e-4)
     assert server.get(f"/sessions/{session}/cloud.ply").content.startswith(b"ply\n")
@@ -109,7 +115,7 @@ def test_undo_takes_back_one_act_and_urls_keep_their_meaning(server):
     assert server.frame(session) == server.frame(walked(server, "w", "a"))
 
     assert server.post(f"/sessions/{session}/undo", step=undone["step_id"])["step"] == 9
-    assert server.post(f"/sessions/{session}/undo", step=6)["step"] == 6
+    assert server.post(f"/sessions/{session}/undo", step="6")["step"] == 6
     assert server.frame(session) == server.frame(walked(server, "w", *"d" * 5))
     assert server.post(f"/sessions/{session}/undo?step=0")["pose"] == np.eye(4).tolist()
     assert problem(server.http.post(f"/sessions/{session}/undo")) == (409, "nothing_to_undo")
@@ -143,6 +149,10 @@ def test_undo_reaches_the_last_act_the_recent_past_and_the_photo(server):
     assert server.frame(earlier["id"]) == server.frame(session)
     assert server.post(f"/sessions/{session}/undo")["step"] == 2
     assert server.frame(session) == server.frame(walked(server, "w", "w"))
+
+    for long_session in (session, earlier["id"]):
+        server.http.delete(f"/sessions/{long_session}")
+    wait_until(lambda: not (server.data / "blobs" / session).exists(), "the sweep")
 
 
 def test_a_fork_leaves_its_parent_unchanged(server):

@@ -1,0 +1,42 @@
+from dataclasses import asdict, replace
+
+import pytest
+
+from worldengine.actions import Keys
+from worldengine.registry import PREVIEW
+from worldengine_server.schemas import ModelInfo
+from worldengine_server.state import jobs
+from worldengine_server.state.database import Database
+from worldengine_server.state.records import (
+    JOBS,
+    OUTCOMES,
+    SESSIONS,
+    WORKERS,
+    Job,
+    Offer,
+    Session,
+    WorkerStatus,
+)
+
+SESSION = Session("s", "owner", "s", "preview", 16, 0.0, 1000, 1000)
+JOB = Job("j", "act", action=Keys(keys="w"))
+
+
+@pytest.mark.parametrize(
+    ("state", "gone_s", "withdrawn"),
+    [("ready", 20, False), ("loading", -1, False), ("ready", 40, True), ("failed", -1, True)],
+)
+def test_a_job_waits_only_so_long_for_a_worker(tmp_path, state, gone_s, withdrawn):
+    db = Database.open(None, str(tmp_path))
+    job = replace(JOB, queued=db.now() - 100)
+    offers = {"preview": Offer(ModelInfo(**asdict(PREVIEW), state=state))}
+    change = db.change().put(WORKERS, "w", WorkerStatus(db.now() - gone_s, offers))
+    change.put(SESSIONS, "s", SESSION).put(JOBS.of("s"), "j", job).apply()
+
+    jobs.withdraw_if_stranded(db, SESSION, job)
+    outcomes = [outcome.problem.code for outcome in db.all(OUTCOMES.of("s")).values()]
+    assert outcomes == ["model_unavailable"] * withdrawn
+
+    # It never ran, so a retry queues it afresh.
+    jobs.submit(db, SESSION, JOB)
+    assert (db.get(JOBS.of("s"), "j") != job, db.all(OUTCOMES.of("s"))) == (withdrawn, {})
