@@ -45,7 +45,7 @@ def test_two_hundred_viewers_slow_nobody_though_some_stop_reading(pool):
         for _ in range(50):
             deaf = stack.enter_context(open_stream(server, session, max_queue=1, close_timeout=0))
             deaf.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        assert server.metric("worldengine_viewers") == 200
+        wait_until(lambda: server.metric("worldengine_viewers") == 200, "all the viewers")
         crowded = pace(driver, 40)
         wait_until(lambda: server.metric("worldengine_viewers") == 150, "the deaf to be dropped")
         print(f"\nLive: {alone:.1f} fps alone, {crowded:.1f} fps with 200 viewers")
