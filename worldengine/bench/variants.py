@@ -19,7 +19,7 @@ from worldengine.bench.work import flops_per_frame, matrix_rate
 from worldengine.checkpoints.hub import find
 from worldengine.checkpoints.inventory import needed
 from worldengine.engine import Engine
-from worldengine.errors import AtCapacity, InvalidInput, ModelUnavailable
+from worldengine.errors import InvalidInput, ModelUnavailable, StepFailed
 from worldengine.evaluation.metrics import psnr
 from worldengine.generators.diffusion import DiffusionGenerator
 from worldengine.settings import Settings
@@ -52,7 +52,7 @@ def run_variants(plan: Plan, report: Report) -> None:
         for label, variant in _variants(plan, parts, causal=len(spec.step_frames) > 1):
             try:
                 _add_row(label, variant, report, first)
-            except (AtCapacity, ModelUnavailable) as error:
+            except (ModelUnavailable, StepFailed) as error:
                 report.rows[0].notes.append(f"No run of {label}: {error}")
     if plan.baseline:
         report.rows.append(_baseline(_with(plan, eager=True, turbo=()), report, first))
@@ -98,9 +98,10 @@ def _add_row(
 ) -> tuple[Walk, list[str]]:
     """Gives the walk, and the turbo parts that act on this model."""
     engine, ready = _open(plan, report)
+    model = _generator(engine)
+    model.capacity = plan.viewers  # no room need be kept for other models
     row, done = measure(label, plan, engine)
     row.ready_seconds = ready
-    model = _generator(engine)
     _annotate(row, plan, model, report)
     # Two seeded decoders have nothing in common, so their difference says nothing.
     if first and not (report.weights == "seeded" and "tiny-vae" in model.accelerator.turbo):
