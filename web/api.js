@@ -31,7 +31,6 @@
  * @property {{collision: boolean}} settings
  * @property {string} depth_source
  * @property {string} created
- * @property {boolean} shared
  * @property {string} thumbnail_url
  */
 

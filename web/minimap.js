@@ -40,7 +40,7 @@ export class Minimap {
       const length = path.length / 3;
       this.#path = Array.from({ length }, (_, i) => ({ x: path[3 * i], z: path[3 * i + 2] }));
     }
-    this.#rangeM = rangeOf(cloud.points, this.#path.at(-1) ?? ORIGIN);
+    this.#rangeM = rangeOf(cloud.points, this.#path.at(-1) ?? ORIGIN, this.#rangeM);
     write("#minimap figcaption", `${2 * this.#rangeM} m across`);
     this.#drawn = null;
   }
@@ -103,14 +103,16 @@ export class Minimap {
 }
 
 /**
- * Enough to hold the nearer half of the cloud, in doublings so that the scale seldom changes.
+ * Enough to hold the nearer half of the cloud. A range that nearly does so is kept.
  * @param {Float32Array} points
  * @param {{x: number, z: number}} centre
+ * @param {number} rangeM
  */
-function rangeOf(points, { x, z }) {
+function rangeOf(points, { x, z }, rangeM) {
   const distances = new Float32Array(points.length / 3)
     .map((_, i) => Math.hypot(points[3 * i] - x, points[3 * i + 2] - z))
     .sort();
   const median = distances[distances.length >> 1] ?? 0;
+  if (median > rangeM / 3 && median < rangeM) return rangeM;
   return Math.min(RANGE_M.most, Math.max(RANGE_M.least, 2 ** Math.ceil(Math.log2(median))));
 }

@@ -42,7 +42,10 @@ export class Pilot {
   tick(now, reprojecting) {
     const { view, moving, mode } = this.#walker;
     if (!moving) this.#startedAt = now;
-    if (mode !== "leading") return void (this.#control = null);
+    if (mode !== "leading") {
+      this.#control = null;
+      return;
+    }
     if (!coincide(view, this.#rest.pose)) this.#rest = { pose: view, since: now };
 
     const fresh = !this.#control || moving !== this.#told.moving;
@@ -52,8 +55,8 @@ export class Pilot {
     const rested = now - this.#rest.since > REST_MS;
     const due = (fresh || now - this.#sentAt > UPDATE_MS) && (rested || !patient);
     if (changed && due) this.#issue(now, reprojecting && !patient);
-    else if (!this.#control || now - this.#sentAt < REPEAT_MS) return;
-    this.#send(/** @type {object} */ (this.#control));
+    else if (now - this.#sentAt < REPEAT_MS) return;
+    if (this.#control) this.#send(this.#control);
     this.#sentAt = now;
   }
 

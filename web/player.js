@@ -70,7 +70,10 @@ export class Player {
 
   #feed() {
     if (this.#source.readyState !== "open" || this.#buffer?.updating) return;
-    if (!this.#buffer) return this.#waiting.length ? this.#open(this.#waiting[0].init) : undefined;
+    if (!this.#buffer) {
+      if (this.#waiting.length) this.#open(this.#waiting[0].init);
+      return;
+    }
     const played = this.#video.currentTime;
     const { buffered } = this.#buffer;
     if (buffered.length && played - buffered.start(0) > 2 * KEEP_PLAYED_S) {

@@ -41,8 +41,11 @@ export class Toolbar {
     };
     for (const [name, action] of Object.entries(actions)) {
       for (const button of document.querySelectorAll(`button[data-action=${name}]`)) {
-        const run = async () => action(/** @type {HTMLButtonElement} */ (button));
-        button.addEventListener("click", () => (dismiss(), run().catch(report)), { signal });
+        const run = async () => {
+          dismiss();
+          await action(/** @type {HTMLButtonElement} */ (button));
+        };
+        button.addEventListener("click", () => run().catch(report), { signal });
       }
     }
     this.#prompt.form?.addEventListener("submit", (event) => this.#setPrompt(event), { signal });
