@@ -3,7 +3,7 @@
 python benchmarks/mini.py speed DIR...           frames a second at 832×480
 python benchmarks/mini.py errors DIR [CLIPS]     PSNR of newly revealed pixels
 python benchmarks/mini.py prompts DIR            what words change
-python benchmarks/mini.py sheet DIR PHOTO...     a full turn, as sheet.jpg
+python benchmarks/mini.py sheet DIR PHOTO...     a full turn, as sheet.png
 """
 
 import sys
@@ -109,7 +109,7 @@ def sheet(folder, *photos):
             world = loaded.start(photo)
             turn = [world.step(Move(turn=(15, 0))).frames[-1] for _ in range(24)]
             rows.append(np.hstack(turn[2::3]))
-    Image.fromarray(np.vstack(rows)).reduce(2).save("sheet.jpg", quality=90)
+    Image.fromarray(np.vstack(rows)).reduce(2).save("sheet.png")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from worldengine.camera import Camera
 from worldengine.errors import CheckpointMismatch, InvalidInput
 from worldengine.mini.episodes import PAST, film
 from worldengine.mini.network import Mini, MiniConfig
+from worldengine.mini.weights import load_mini, save_mini
 from worldengine.mini.words import WORDS, tokenise
 from worldengine.procedural import photograph
 from worldengine.training.recipes import choose
@@ -45,7 +46,7 @@ def test_prompts_are_read_for_the_words_that_it_knows():
         "red",
         "open",
     ]
-    assert tokenise("a bored 猫") == [0, 0, 0]
+    assert tokenise("a bored 猫 in the open") == [0, 0, 0]
 
 
 def test_a_guide_shows_what_the_current_frame_saw_and_history_what_it_did_not():
@@ -87,6 +88,17 @@ def test_what_it_imagines_is_remembered(folder):
     assert world.state.cloud.render(world.pose, world.setup.camera).seen.mean() > 0.99
     world.step(Move(turn=(-35, 0)))
     assert np.abs(world.step(TURN, prompt="blue").frames[-1] - first).mean() < 1
+
+
+def test_only_an_action_overrules_what_was_seen_and_the_change_is_remembered(folder, tmp_path):
+    network, _ = load_mini(folder)
+    bias = network.head.head.bias.view(6, -1)
+    bias[2:5] += 2  # says that everything has changed, and is now blue and far away
+    save_mini(network.config, network.state_dict(), tmp_path)
+    world = start(tmp_path, prompt="an open street")
+    assert world.step(Move(turn=(5, 0))).frames[-1, 80:, :80, 2].mean() < 150
+    assert world.step("", prompt="the door opens").frames[-1, 80:, :80, 2].mean() > 250
+    assert world.step("", prompt="").frames[-1, 80:, :80, 2].mean() > 250
 
 
 def test_a_restored_world_goes_on_as_the_original(folder):
