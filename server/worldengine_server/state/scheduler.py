@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from worldengine_server.schemas import ModelInfo
 from worldengine_server.state.records import Lease, ViewerStatus, WorkerStatus
 
+LEASE_S = 2.5
 BATCH_STARVES_S = 2.0
 STEP_GRACE_S = 1.0
 """A step keeps its turn among equals this long, since a switch in mid-step may copy a KV cache."""
@@ -66,6 +67,9 @@ class Pool:
     def status(self, session: str, model: str) -> ViewerStatus:
         lease, info = self.leases.get(session), self.models().get(model)
         worker = self.workers.get(lease.worker or "") if lease else None
+        # Said before the lease runs out, since the takeover then comes at once.
+        if worker and worker.expires - self.now < LEASE_S / 2:
+            return ViewerStatus("reconnecting")
         if lease and worker and self._served(lease):
             return ViewerStatus("rebuilding" if session in worker.rebuilding else "ready")
         if info and info.state == "loading":

@@ -28,7 +28,7 @@ from worldengine_server.state.records import (
     Lease,
     WorkerStatus,
 )
-from worldengine_server.state.scheduler import Pool, Turns
+from worldengine_server.state.scheduler import LEASE_S, Pool, Turns
 from worldengine_server.stores.base import START
 from worldengine_server.stores.listener import Listener
 from worldengine_server.worker.commit import Claim
@@ -39,7 +39,6 @@ from worldengine_server.worker.resident import Resident
 
 log = logging.getLogger(__name__)
 
-LEASE_S = 2.5
 HEARTBEAT_S = 0.4
 BALANCE_S = 0.25
 EXIT_HUNG = 70

@@ -15,7 +15,7 @@ NOW = 100.0
 
 def worker(slots=4, realtime=2.5, model="m", state="ready", **fields):
     info = ModelInfo(**asdict(PREVIEW), state=state, realtime=realtime)
-    return WorkerStatus(NOW + 1, {model: Offer(info, slots)}, **fields)
+    return WorkerStatus(NOW + 2, {model: Offer(info, slots)}, **fields)
 
 
 def batch(on=None, since=0):
@@ -68,6 +68,8 @@ def test_a_viewer_is_told_why_nothing_happens():
 
     assert state(batch("lost")) == "reconnecting"
     assert state(batch("lost"), a=worker()) == "reconnecting"
+    assert state(batch("a"), a=worker()) == "ready"
+    assert state(batch("a"), a=replace(worker(), expires=NOW + 1)) == "reconnecting"
     assert state(batch(), a=worker(slots=0, state="loading")) == "loading"
     assert state(batch("a"), a=worker(rebuilding=("s",))) == "rebuilding"
 
