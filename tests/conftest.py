@@ -9,6 +9,8 @@ settings.load_profile("seeded")
 
 # Results must not depend on whether the hub is in reach. Child processes inherit this.
 os.environ.setdefault("WORLDENGINE_DEPTH_MODEL", "layout")
+# Tests run side by side on tiny models, where torch's threads only spin in each other's way.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

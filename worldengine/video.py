@@ -99,7 +99,7 @@ def _encode(
     converter = VideoReformatter()
     for number, pixels in enumerate(frame for clip in clips for frame in clip):
         if number == 0:
-            stream.height, stream.width, _ = pixels.shape
+            codec.height, codec.width, _ = pixels.shape
         frame = converter.reformat(
             av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24"),
             format="yuv420p",

@@ -60,7 +60,7 @@ def hold_mid_step(walks, threads):
 def test_no_step_is_lost_or_doubled_and_the_frames_are_the_same(tmp_path):
     options = f"--weights={tiny_weights()}", "--size={}x{}".format(*SIZE)
     gates = tmp_path / "gates"
-    env = {"XDG_CACHE_HOME": str(tmp_path), "OMP_NUM_THREADS": "1", "TEST_GATES": str(gates)}
+    env = {"XDG_CACHE_HOME": str(tmp_path), "TEST_GATES": str(gates)}
     with cluster(tmp_path) as pool, ThreadPoolExecutor(3) as threads, ExitStack() as stack:
         front, (server, first) = pool.api(), pool.ready(*options, models=MODELS, env=env)
         calm, walks = ([Walk(server, spec, gates) for spec in MODELS] for _ in range(2))

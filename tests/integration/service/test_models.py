@@ -11,7 +11,7 @@ from worldengine.video import read_mp4
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     options = f"--weights={tiny_weights()}", "--size={}x{}".format(*SIZE)
-    env = {"XDG_CACHE_HOME": str(folder), "OMP_NUM_THREADS": "1"}
+    env = {"XDG_CACHE_HOME": str(folder)}
     with serve(folder, *options, models=RELEASED, env=env) as server:
         yield server
 
