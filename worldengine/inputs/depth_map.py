@@ -41,7 +41,10 @@ def _read(source: Source, photo_size: Size) -> Depth:
         if source.startswith(np.lib.format.MAGIC_PREFIX):
             source = _load_npy(source)
     if isinstance(source, np.ndarray):
-        return _metres(source, photo_size)
+        depth_HW = _metres(source, photo_size)
+        if _like_millimetres(depth_HW):
+            raise InvalidInput(f"The depth map's whole numbers look like millimetres. {_FORMS}")
+        return depth_HW
     with decoding("depth map", _FORMS):
         image = open_image(source, "depth map")
         if not image.mode.startswith("I"):
@@ -57,6 +60,12 @@ def _load_npy(data: bytes) -> NDArray[Any]:
     return array
 
 
+def _like_millimetres(depth_HW: Depth) -> bool:
+    """Size alone does not tell: a map in metres may have a far sky, or be an aerial view."""
+    known = depth_HW[np.isfinite(depth_HW) & (depth_HW > 0)]
+    return bool(known.size and np.median(known) > 200 and (known == known.round()).all())
+
+
 def _metres(values: NDArray[Any], photo_size: Size) -> Depth:
     width, height = photo_size
     if values.shape not in ((height, width), (height, width, 1), (1, height, width)):
@@ -66,6 +75,4 @@ def _metres(values: NDArray[Any], photo_size: Size) -> Depth:
         )
     if values.dtype.kind not in "fiu":
         raise InvalidInput(f"The depth map holds {values.dtype}. {_FORMS}")
-    if values.dtype.kind != "f" and values.max() > 200:
-        raise InvalidInput(f"The depth map's whole numbers look like millimetres. {_FORMS}")
     return values.reshape(height, width).astype(np.float32)

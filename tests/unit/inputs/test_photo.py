@@ -190,6 +190,7 @@ def test_depth_forms_agree_and_keep_edges_and_holes():
         (npy(np.zeros((120, 208))), "no known depth"),
         (npy(-np.ones((120, 208))), "negative"),
         (npy(np.full((120, 208), 3000, np.uint16)), "millimetres"),
+        (npy(np.tile(np.float32([3000, np.nan]), (120, 104))), "millimetres"),
         (npy(np.ones((120, 208)))[:999], "truncated"),
         (npy(np.array([{}])), "damaged"),
     ],
@@ -198,6 +199,11 @@ def test_depth_forms_agree_and_keep_edges_and_holes():
 def test_a_bad_depth_map_is_refused_with_its_cause(depth, cause):
     with pytest.raises(InvalidInput, match=cause):
         open_scene(marked(), SIZE, depth)
+
+
+def test_an_aerial_depth_map_is_not_taken_for_millimetres():
+    depth = np.linspace(400, 900, 120 * 208).reshape(120, 208)
+    np.testing.assert_allclose(open_scene(marked(), SIZE, depth).depth, depth, rtol=1e-5)
 
 
 def test_every_real_file_opens(real_data):
