@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from worldengine.errors import InvalidInput
 
@@ -45,7 +45,7 @@ class Options(Frozen):
     device: str | None = None
     """A torch device. Default: CUDA when there is one."""
     size: tuple[Side, Side] | None = None
-    """Width and height of the frames. Default: the model's own."""
+    """Width and height of the frames, also as text like `832x480`. Default: the model's own."""
     weights: Path | None = None
     """A folder to read all weights from, in place of the hub."""
     depth_model: str | None = None
@@ -53,13 +53,29 @@ class Options(Frozen):
     eager: bool = False
     """Leave out compilation and CUDA graphs."""
     turbo: frozenset[TurboPart] = frozenset()
-    """Approximations that trade fidelity for speed."""
+    """Approximations that trade fidelity for speed, also as text: `all`, or names with commas."""
     cache: Path = Field(
         default_factory=lambda: (
             Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "worldengine"
         )
     )
     """Where prompt embeddings and compiled code are kept."""
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _sides(cls, size: object) -> object:
+        if not isinstance(size, str):
+            return size
+        if size.count("x") != 1:
+            raise ValueError("Give WIDTHxHEIGHT, like 832x480.")
+        return size.split("x")
+
+    @field_validator("turbo", mode="before")
+    @classmethod
+    def _parts(cls, turbo: object) -> object:
+        if not isinstance(turbo, str):
+            return turbo
+        return get_args(TurboPart) if turbo == "all" else turbo.replace(",", " ").split()
 
 
 Model = TypeVar("Model", bound=BaseModel)

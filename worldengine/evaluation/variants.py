@@ -2,11 +2,11 @@
 
 import shlex
 from dataclasses import dataclass
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from worldengine.errors import InvalidInput
 from worldengine.registry import ModelSpec, resolve
-from worldengine.settings import Options, Settings, TurboPart, validated
+from worldengine.settings import Options, Settings, validated
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Variant:
             elif key in settings:
                 settings[key] = value
             elif key in options:
-                options[key] = _option(key, value)
+                options[key] = value
             else:
                 known = ", ".join(["model", *settings, *options])
                 raise InvalidInput(f"There is no setting {key!r}. Choose from: {known}.")
@@ -53,11 +53,3 @@ def _pairs(changes: str) -> list[tuple[str, str]]:
         return [(key.replace("-", "_"), value) for key, value in pairs]
     except ValueError:
         raise InvalidInput(f"Write {changes!r} as name=value, with spaces between pairs.") from None
-
-
-def _option(key: str, value: str) -> object:
-    if key == "size":
-        return value.split("x")
-    if key == "turbo":
-        return get_args(TurboPart) if value == "all" else filter(None, value.split(","))
-    return value

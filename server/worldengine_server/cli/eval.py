@@ -62,11 +62,11 @@ def evaluate(
     from worldengine.evaluation.variants import Variant
     from worldengine.evaluation.walks import Suite, find_clips, find_photos, plan
     from worldengine.registry import default_models, resolve
-    from worldengine.settings import Options, Settings, validated
+    from worldengine.settings import Options, Settings
 
     engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
     spec = resolve(model) if model else default_models(device)[0][0]
-    default = Variant("", spec, Settings(), validated(Options, engine))
+    default = Variant("", spec, Settings(), Options(**engine))
     default = default.changed(" ".join(common or []), "default")
     variants = [default, *(default.ablations() if ablations else [])]
     variants += map(default.changed, variant or [])

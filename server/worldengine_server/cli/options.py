@@ -1,9 +1,9 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
-from typer import BadParameter, Option
+from typer import Option
 
 _PANEL = "Engine"
 
@@ -37,16 +37,15 @@ def engine_options(
     eager: bool,
     turbo: str | None,
 ) -> dict[str, Any]:
-    """The keywords for `Engine`."""
-    from worldengine.settings import TurboPart
+    """The keywords for `Engine`, checked."""
+    from worldengine.settings import Options, validated
 
-    if size and size.count("x") != 1:
-        raise BadParameter("give WIDTHxHEIGHT, like 832x480", param_hint="--size")
-    return {
+    given = {
         "device": device,
-        "size": size.split("x") if size else None,
+        "size": size,
         "weights": weights,
         "depth_model": depth_model,
         "eager": eager,
-        "turbo": get_args(TurboPart) if turbo == "all" else turbo.split(",") if turbo else (),
+        "turbo": turbo or "",
     }
+    return dict(validated(Options, given))

@@ -57,7 +57,6 @@ def serve(
 ) -> None:
     """Serve the page and the API. Without --redis, also run a worker and use SQLite."""
     from worldengine.registry import resolve
-    from worldengine.settings import Options, validated
     from worldengine_server.logs import log_as_json
     from worldengine_server.state.database import Database
     from worldengine_server.worker.config import WorkerConfig
@@ -65,7 +64,6 @@ def serve(
 
     log_as_json()
     engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
-    validated(Options, engine)
     models = [] if redis else [resolve(name) for name in dict.fromkeys(model or ())]
     config = WorkerConfig(
         redis, data, models, engine, slots, idle_seconds, hang_seconds, EMBEDDED_DRAIN_S
