@@ -57,12 +57,13 @@ export class Problem extends Error {
  * @param {string} method
  * @param {string} path
  * @param {FormData | object} [body]
+ * @param {Record<string, string>} [headers]
  */
-export async function request(method, path, body) {
+export async function request(method, path, body, headers) {
   const init =
     body === undefined || body instanceof FormData
-      ? { body }
-      : { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
+      ? { body, headers }
+      : { body: JSON.stringify(body), headers: { ...headers, "Content-Type": "application/json" } };
   const response = await fetch(path, { method, ...init }).catch(() => {
     const detail = "The server does not answer. Check your connection, then try again.";
     throw new Problem({ status: 0, detail });

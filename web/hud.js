@@ -14,9 +14,14 @@ const WORDS = {
   offline: () => "Connection lost. Reconnecting…",
   reconnecting: () => "The worker was lost. Reconnecting… Your world is safe.",
   rebuilding: () => "Getting the world ready…",
-  queued: ({ place }) => `Every worker is busy. You are number ${place} in the queue.`,
+  queued: ({ place }) => describePlace(place),
   loading: ({ progress }) => describeProgress(progress),
 };
+
+/** @param {Status["place"]} place */
+export function describePlace(place) {
+  return `Every worker is busy. You are number ${place} in the queue.`;
+}
 
 /** @param {Progress | null | undefined} progress */
 export function describeProgress(progress) {

@@ -1,8 +1,9 @@
 // The start screen: a photo or a sample becomes a world.
 
-import { blob, json, Problem } from "./api.js";
+import { blob, json, request } from "./api.js";
 import { Catalogue } from "./catalogue.js";
-import { find, pause, stamp, write } from "./dom.js";
+import { find, stamp, write } from "./dom.js";
+import { describePlace } from "./hud.js";
 import { dismiss, report, tell } from "./notices.js";
 import { listWorlds } from "./worlds.js";
 
@@ -10,7 +11,7 @@ import { listWorlds } from "./worlds.js";
 
 /** @typedef {Record<string, Blob | string>} Photo The fields of `POST /sessions` that give it. */
 
-const RETRY_MS = 3000;
+const BUILDING = "Building your world…";
 
 export class Start {
   #catalogue = new Catalogue();
@@ -67,14 +68,14 @@ export class Start {
     const { signal } = cancelling;
     const say = (/** @type {string} */ words) => write("#busy p", words);
     dismiss();
-    say("Building your world…");
+    say(BUILDING);
     this.#busy.addEventListener("close", () => cancelling.abort(), { signal });
     this.#busy.showModal();
     try {
       const [photo, model] = await Promise.all([getPhoto(), this.#catalogue.loaded(say, signal)]);
       if (signal.aborted) return;
       if (!model) return tell("No model could load. The list of models says why.", { error: true });
-      say("Building your world…");
+      say(BUILDING);
       const session = await create(formOf(photo, model.name), say, signal);
       if (!signal.aborted) location.hash = `session=${session.id}`;
     } catch (error) {
@@ -86,21 +87,19 @@ export class Start {
 }
 
 /**
- * Start a session, waiting for as long as the workers are full.
+ * Start a session, through the queue if the workers are full. Cancelling deletes it.
  * @param {FormData} form
  * @param {(words: string) => void} say
  * @param {AbortSignal} signal
  */
 async function create(form, say, signal) {
-  while (!signal.aborted) {
-    try {
-      return await json("POST", "/sessions", form);
-    } catch (error) {
-      if (!(error instanceof Problem && error.code === "at_capacity")) throw error;
-      say("Every worker is busy. Your world starts as soon as one is free.");
-      await pause(RETRY_MS, signal);
-    }
+  let answer = await json("POST", "/sessions", form, { Prefer: "respond-async" });
+  while ("place" in answer && !signal.aborted) {
+    say(answer.place ? describePlace(answer.place) : BUILDING);
+    answer = await json("GET", answer.url);
   }
+  if (signal.aborted) await request("DELETE", `/sessions/${answer.id}`);
+  return answer;
 }
 
 /**

@@ -69,6 +69,12 @@ class SessionView(BaseModel):
     thumbnail_url: str
 
 
+class Starting(BaseModel):
+    id: str = Field(description="`DELETE` this session to give up its place.")
+    url: str = Field(description="Poll this until it answers something other than 202.")
+    place: int | None = Field(description="In the queue, from 1. Null once a worker has room.")
+
+
 class SessionList(BaseModel):
     sessions: list[SessionView] = Field(description="Last used first.")
     total: int

@@ -39,7 +39,11 @@ def test_visitors_to_a_full_server_see_their_place_and_get_their_turn(server, ga
         second.page.keyboard.press("w", delay=100)
         expect(second.page.locator("#status")).to_contain_text("number 1 in the queue")
         newcomer.button("Mountain trail").click()
-        expect(newcomer.page.locator("#busy")).to_contain_text("Every worker is busy")
+        expect(newcomer.page.locator("#busy")).to_contain_text("number 2 in the queue")
+        newcomer.page.keyboard.press("Escape")
+        newcomer.until(lambda: server.metric("worldengine_queue_depth") == 1, "a shorter queue")
+        newcomer.button("Mountain trail").click()
+        expect(newcomer.page.locator("#busy[open]")).to_contain_text("number 2 in the queue")
     first.page.close()
 
     expect(second.page.locator("#world-step")).to_contain_text("step")

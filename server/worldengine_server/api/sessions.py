@@ -1,12 +1,13 @@
 """Routes that make, list, change and delete sessions."""
 
+import asyncio
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from anyio import to_thread
-from fastapi import APIRouter, BackgroundTasks, Body, Form, Header, Query, UploadFile
+from fastapi import APIRouter, BackgroundTasks, Body, Form, Header, Query, Response, UploadFile
 from pydantic import Field, field_validator
 from starlette.concurrency import run_in_threadpool
 
@@ -15,9 +16,9 @@ from worldengine.inputs.scene import open_scene
 from worldengine.settings import Frozen, Prompt, Settings
 from worldengine_server.api.access import digest
 from worldengine_server.api.problems import Failed
-from worldengine_server.api.service import App, Own, Owner
+from worldengine_server.api.service import App, Own, Owner, Service
 from worldengine_server.errors import NotFound
-from worldengine_server.schemas import ModelInfo, SessionList, SessionView, Share
+from worldengine_server.schemas import ModelInfo, SessionList, SessionView, Share, Starting
 from worldengine_server.state import cleanup, jobs
 from worldengine_server.state.database import Database
 from worldengine_server.state.records import HEADS, SESSIONS, SHARES, Job, Session
@@ -26,6 +27,11 @@ from worldengine_server.state.sessions import Origin
 router = APIRouter(prefix="/sessions", tags=["sessions"])
 
 SWEPT_AT_ONCE_FRAMES = 1000
+START_POLL_S = 1
+
+_STARTING: dict[int | str, dict[str, Any]] = {
+    202: {"model": Starting, "description": "Not started yet"}
+}
 
 RetryKey = Annotated[
     str | None,
@@ -74,13 +80,16 @@ TargetBody = Annotated[Target | None, Body()]
 TargetQuery = Annotated[int | None, Query(ge=0, description="In place of a body.")]
 
 
-@router.post("", status_code=201)
+@router.post("", status_code=201, response_model=SessionView, responses=_STARTING)
 async def create_session(
     form: Annotated[NewSession, Form(media_type="multipart/form-data")],
     app: App,
     owner: Owner,
     retry_key: RetryKey = None,
-) -> SessionView:
+    prefer: Annotated[
+        str, Header(description="`respond-async` joins the queue of a full server, with 202.")
+    ] = "",
+) -> SessionView | Response:
     """Start a world from a photo."""
     if not form.image and not form.prompt:
         raise InvalidInput("image: send a photo in this field of a multipart form.")
@@ -90,13 +99,17 @@ async def create_session(
     request = scene, model.name, form.prompt, settings.model_dump_json()
     origin = _origin(owner, retry_key, *request)
     job = Job("", "start", settings=settings, prompt=form.prompt)
+    polled = "respond-async" in prefer.lower()
     session = await run_in_threadpool(
-        app.sessions.create, origin, model.name, model.fps, scene, job
+        app.sessions.create, origin, model.name, model.fps, scene, job, may_queue=polled
     )
-    if problem := (await app.outcome(session, session.id)).problem:
-        await run_in_threadpool(cleanup.delete, app.db, session)
-        raise Failed(problem)
-    return await run_in_threadpool(view, app.db, session)
+    return await _started(app, session, START_POLL_S if polled else None)
+
+
+@router.get("/{id}/start", response_model=SessionView, responses=_STARTING)
+async def get_start(session: Own, app: App) -> SessionView | Response:
+    """202 with the place in the queue until a new session has started, then the session."""
+    return await _started(app, session, START_POLL_S)
 
 
 @router.get("")
@@ -207,6 +220,21 @@ def _views(db: Database, sessions: Sequence[Session]) -> list[SessionView]:
         for session in sessions
         if (head := heads.get(session.id))
     ]
+
+
+async def _started(app: Service, session: Session, wait_s: float | None) -> SessionView | Response:
+    try:
+        async with asyncio.timeout(wait_s):
+            problem = (await app.outcome(session, session.id)).problem
+    except TimeoutError:
+        pool = await run_in_threadpool(jobs.read_pool, app.db)
+        url, place = f"/sessions/{session.id}/start", pool.status(session.id, session.model).place
+        starting = Starting(id=session.id, url=url, place=place)
+        return Response(starting.model_dump_json(), 202, {"Location": url}, "application/json")
+    if problem:
+        await run_in_threadpool(cleanup.delete, app.db, session)
+        raise Failed(problem)
+    return await run_in_threadpool(view, app.db, session)
 
 
 def _origin(owner: str, retry_key: str | None, *request: str | bytes) -> Origin:

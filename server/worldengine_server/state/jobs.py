@@ -28,6 +28,7 @@ from worldengine_server.state.records import (
 from worldengine_server.state.scheduler import Pool
 
 MAX_QUEUED = 64
+"""Calls that wait on one session, and new sessions that wait for one model."""
 MAX_STRIKES = 3
 PATIENCE_S = 30
 """How long a call waits for a worker or the store to come, or to come back."""
@@ -43,12 +44,12 @@ def read_pool(db: Database) -> Pool:
     return Pool(now, db.all(LEASES), workers)
 
 
-def admit(db: Database, model: str) -> None:
+def admit(db: Database, model: str, may_queue: bool = False) -> None:
     """Refuse a newcomer unless a slot is free, or held by a session that is doing nothing."""
     pool = read_pool(db)
     slots = pool.slots(model)
     leases = {session: lease for session, lease in pool.leases.items() if lease.model == model}
-    taken = len(leases)
+    taken = len(leases) - (MAX_QUEUED if may_queue else 0)
     for session, lease in leases.items():
         if taken < slots:
             break
@@ -97,7 +98,8 @@ def submit(db: Database, session: Session, job: Job) -> None:
         if len(queued) >= MAX_QUEUED:
             raise AtCapacity(f"This session has {MAX_QUEUED} calls waiting. Let some finish.")
         check_strikes(db.get(STRIKES, session.id))
-        if job.kind == "act" and (head := db.get(HEADS, session.id)):
+        head = read_head(db, session)
+        if job.kind == "act":
             check_room(session, head)
         if lease is None:
             admit(db, session.model)
@@ -182,6 +184,13 @@ def ring(change: Change, session_id: str, lease: Lease | None) -> Change:
     if lease and lease.worker:
         return change.post(BELL.of(lease.worker), session_id.encode())
     return change.post(POOL, b"")
+
+
+def read_head(db: Database, session: Session) -> Head:
+    """A session that has yet to start has no head, and is not found."""
+    if head := db.get(HEADS, session.id):
+        return head
+    raise NotFound(NO_SESSION)
 
 
 def check_exists(db: Database, session: Session) -> None:

@@ -80,9 +80,7 @@ class Sessions:
             self._db.change().swap(USED, session.id, used, now).apply()
 
     def head(self, session: Session) -> Head:
-        if head := self._db.get(HEADS, session.id):
-            return head
-        raise NotFound(jobs.NO_SESSION)
+        return jobs.read_head(self._db, session)
 
     def recent(self, owner: str) -> list[str]:
         used = self._db.some(USED, list(self._db.keys(OWNED.of(owner))))
@@ -96,12 +94,14 @@ class Sessions:
             raise IdempotencyMismatch("This Idempotency-Key was used for another request.")
         return session
 
-    def create(self, origin: Origin, model: str, fps: int, scene: bytes, start: Job) -> Session:
+    def create(
+        self, origin: Origin, model: str, fps: int, scene: bytes, start: Job, may_queue: bool
+    ) -> Session:
         """The session has no head until a worker has done the job, which takes its id."""
         session = self._new(origin, model, fps)
 
         def stage(change: Change) -> None:
-            jobs.admit(self._db, model)
+            jobs.admit(self._db, model, may_queue)
             self._db.blobs.put(f"{session.id}/scene", scene)
             job = replace(start, id=session.id, queued=session.created)
             jobs.enqueue(change, session, job, None)

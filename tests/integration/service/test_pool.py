@@ -71,8 +71,15 @@ def test_a_full_pool_refuses_calls_and_queues_viewers(pool, gate):
     with watch(server, resting) as viewer, viewer.steering((0, 0, 1)):
         viewer.wait_for("status", state="queued", place=1)
         assert server.metric("worldengine_queue_depth") == 1
+        patient = {"Prefer": "respond-async"}
+        new = server.http.post("/sessions", files={"image": PHOTO.read_bytes()}, headers=patient)
+        assert (new.status_code, new.json()["place"]) == (202, 2)
+        early = server.http.post(f"/sessions/{new.json()['id']}/act", json={"keys": "w"})
+        assert problem(early) == (404, "not_found")
         gate.open()
         viewer.wait_for("settled")
+    wait_until(lambda: server.get(new.headers["Location"]).status_code == 200, "the new session")
+    assert server.session(new.json()["id"])["step"] == 0
     assert server.finish(running).json()["step"] == server.session(resting)["step"] == 1
 
 
