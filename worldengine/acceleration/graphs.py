@@ -1,6 +1,8 @@
 """CUDA graphs. A graph binds addresses, so inputs are copied in and the output is copied out."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -35,7 +37,19 @@ class CudaCapture:
         # Entered here as well, because a failed capture does not leave its stream.
         with torch.cuda.stream(self._stream):
             function()  # compiling, tuning and planning must be over before the capture
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 output = function()
         torch.cuda.current_stream().wait_stream(self._stream)
         return graph.replay, output
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting a dropped engine's graph, or a discarded Triton kernel, would void a capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

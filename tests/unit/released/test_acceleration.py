@@ -3,6 +3,7 @@
 import gc
 import os
 from functools import partial
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support.devices import CPU, Ledger, Stander, TapeCapture, hollow_gene
 from worldengine.acceleration import accelerator as acceleration
 from worldengine.acceleration.accelerator import Accelerator
 from worldengine.acceleration.fp8 import Fp8Linear
+from worldengine.acceleration.graphs import CudaCapture
 from worldengine.bench import seeded, work
 from worldengine.conditioning.encoders import open_encoders
 from worldengine.errors import ModelUnavailable
@@ -51,6 +53,14 @@ def test_graphs_captured_at_load_serve_every_world(reference):
     assert capture.captures == 6
     assert np.array_equal(two_worlds(engine, CAUSAL), reference[CAUSAL])
     assert (capture.captures, accelerator.setbacks) == (6, [])
+
+
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    collecting = []
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", MagicMock())
+        CudaCapture(CPU)(lambda: collecting.append(gc.isenabled()))
+    assert [*collecting, gc.isenabled()] == [True, False, True]
 
 
 def compiled_worlds(model, backend, dtype=torch.float32, turbo=()):
