@@ -10,7 +10,7 @@ import torch
 from rich import print as show
 
 from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
-from worldengine.acceleration.accelerator import open_accelerator
+from worldengine.acceleration.accelerator import keep_compiled_code, open_accelerator
 from worldengine.bench.run import Plan, run
 from worldengine.evaluation.metrics import psnr
 
@@ -22,6 +22,13 @@ pytestmark = [
 DEVICE = "cuda"
 RESULTS = Path("runs", "gpu")
 BFLOAT16_DB = 28
+CACHE = Path.home() / ".cache" / "worldengine"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled_code_outlives_the_run():
+    """A process's first engine settles the folder, and the tiny ones have a temporary cache."""
+    keep_compiled_code(CACHE / "compiled")
 
 
 def uncompiled(model):
@@ -50,7 +57,7 @@ def test_a_world_resumes_between_anchors():
 
 @pytest.mark.parametrize(("model", "seconds"), [("magicworld-fast", 60), ("magicworld", 15)])
 def test_full_size_in_20_gb_agrees_with_eager(model, seconds):
-    options = {"device": DEVICE, "cache": Path.home() / ".cache" / "worldengine"}
+    options = {"device": DEVICE, "cache": CACHE}
     report = run(Plan(model, options, seconds=seconds, compare=True, memory_cap_gb=20))
     show(report)
     RESULTS.mkdir(parents=True, exist_ok=True)
