@@ -37,14 +37,14 @@ class CudaCapture:
         # Entered here as well, because a failed capture does not leave its stream.
         with torch.cuda.stream(self._stream):
             function()  # compiling, tuning and planning must be over before the capture
-            with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with _without_gc(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 output = function()
         torch.cuda.current_stream().wait_stream(self._stream)
         return graph.replay, output
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def _without_gc() -> Iterator[None]:
     """Collecting a dropped engine's graph, or a discarded Triton kernel, would void a capture."""
     collecting = gc.isenabled()
     gc.disable()
