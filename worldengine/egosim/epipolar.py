@@ -10,11 +10,12 @@ fundamental matrix.
 Shapes: B batch, F frames, G key frames, P patches, L queries, K keys, N heads, E head size.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from worldengine.egosim.rays import PatchRays
+
+log = logging.getLogger(__name__)
 
 NEAR_M = 0.25
 """Matches are found for every point at least this far from the querying camera."""
@@ -74,8 +77,8 @@ class EpipolarMask:
         query, key, value = (x.transpose(1, 2) for x in (query_BLNE, key_BKNE, value_BKNE))
         if self.shape[0] <= _ROWS_AT_ONCE:
             result = _masked_attention(query, key, value, self._dense)
-        elif query.is_cuda:
-            result = _sparse_attention()(query, key, value, block_mask=self.blocks)
+        elif query.is_cuda and (sparse := _flex()(query, key, value, self.blocks)) is not None:
+            result = sparse
         else:
             strips = [
                 _masked_attention(some, key, value, allowed)
@@ -143,5 +146,24 @@ def _masked_attention(query: Tensor, key: Tensor, value: Tensor, allowed_BLK: Te
 
 
 @cache
-def _sparse_attention() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention)
+def _flex() -> Callable[..., Tensor | None]:
+    """Compiled FlexAttention, which gives None from its first failure on.
+
+    Left to itself, torch would make lengths dynamic at the second mask, and past its limit of
+    recompilations would hold every score in memory.
+    """
+    compiled = torch.compile(flex_attention, fullgraph=True, dynamic=False)
+    failed = False
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, blocks: BlockMask) -> Any:
+        nonlocal failed
+        try:
+            return None if failed else compiled(query, key, value, block_mask=blocks)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # from dynamo, inductor, Triton or a missing C compiler
+            failed = True
+            log.warning("Running without FlexAttention: %s", str(error).strip().partition("\n")[0])
+            return None
+
+    return attend
