@@ -41,11 +41,10 @@ class Engine:
     """
 
     def __init__(self, *models: ModelLike, progress: Progress | None = None, **options: Any):
-        self.runtime = Runtime(validated(Options, options), progress)
-        specs = [resolve(model) for model in models] or default_models(self.runtime.options.device)[
-            0
-        ]
-        if size := self.runtime.options.size:
+        chosen = validated(Options, options)
+        specs = [resolve(model) for model in models] or default_models(chosen.device)[0]
+        self.runtime = Runtime(chosen, progress, sum(bool(spec.files) for spec in specs) or 1)
+        if size := chosen.size:
             specs = [replace(spec, width=size[0], height=size[1]) for spec in specs]
         self.specs = {spec.name: spec for spec in specs}
         if len(self.specs) < len(specs):

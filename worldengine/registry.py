@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from worldengine.acceleration.probe import missing_gpu
+from worldengine.acceleration.probe import missing_gpu, too_small
 from worldengine.checkpoints import catalogue
 from worldengine.checkpoints.catalogue import Files
 from worldengine.checkpoints.folder import has_history, read_config, weight_files
@@ -145,7 +145,9 @@ def default_models(device: str | None = None) -> tuple[list[ModelSpec], str]:
     """What this machine serves when none is named, the default first, and why."""
     if reason := missing_gpu(device):
         return [PREVIEW], reason
-    return list(GPU_MODELS), "a CUDA GPU of 20 GB or more was found"
+    if reason := too_small(device, 2):
+        return [MAGICWORLD_FAST, PREVIEW], f"{reason}; --model {MAGICWORLD.name} serves the other"
+    return list(GPU_MODELS), "a CUDA GPU with room for both large models was found"
 
 
 def _kind_of(folder: Path) -> ModelSpec:

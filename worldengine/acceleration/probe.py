@@ -5,16 +5,16 @@ import sys
 from importlib.metadata import version
 
 NEEDED_BYTES = 20e9
+_WORLD_BYTES = 4e9
 
 _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
 
 def missing_gpu(device: str | None = None) -> str | None:
     """Why the large models cannot run on this torch device, or None if they can."""
-    kind, _, index = (device or "cuda").partition(":")
-    if kind != "cuda":
+    if (device or "cuda").partition(":")[0] != "cuda":
         return f"the device is {device}"
-    if (card := describe(int(index) if index.isdecimal() else 0)) is None:
+    if (card := _card(device)) is None:
         return "no CUDA GPU was found"
     size, generation = card
     if size < NEEDED_BYTES:
@@ -24,6 +24,29 @@ def missing_gpu(device: str | None = None) -> str | None:
     if version("torch").endswith("+cpu"):
         return "there is a GPU, but the installed torch is a CPU build"
     return None
+
+
+def reserved_bytes(models: int) -> float:
+    """What so many large models take before any world is open.
+
+    One, with the encoders, Depth Pro and a step's scratch, counts 11 GB, and 2 GB are allowed for
+    CUDA itself, graphs and fragmentation. Another adds a transformer and perhaps a causal window.
+    """
+    return 13e9 + 6e9 * (models - 1)
+
+
+def too_small(device: str | None, models: int) -> str | None:
+    """Why this GPU cannot hold so many large models and an open world, or None if it can."""
+    size, _ = _card(device) or (0, 0)
+    if size < (needed := reserved_bytes(models) + _WORLD_BYTES):
+        has, needs = size // 1e9, needed / 1e9
+        return f"the GPU has {has:.0f} GB, and {models} large models need {needs:.0f} GB"
+    return None
+
+
+def _card(device: str | None) -> tuple[int, int] | None:
+    index = (device or "").partition(":")[2]
+    return describe(int(index) if index.isdecimal() else 0)
 
 
 def describe(index: int) -> tuple[int, int] | None:

@@ -109,6 +109,8 @@ class Runtime:
     options: Options
     progress: Progress | None = None
     """Without one, loading draws a bar on the terminal."""
+    large_models: int = 1
+    """How many share the device's memory."""
     _shared: dict[Hashable, Any] = field(default_factory=dict)
     _locks: dict[Hashable, Lock] = field(default_factory=dict)
 

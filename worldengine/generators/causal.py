@@ -76,8 +76,11 @@ class CausalGenerator(DiffusionGenerator):
     def __init__(self, spec: ModelSpec, networks: Networks):
         super().__init__(spec, networks)
         self.window = Window(self.dit, self.accelerator, *self.grid)
-        values = self.encoders.codec.state_per_pixel * spec.width * spec.height
-        self.fit(self.window.past_bytes + values * self.accelerator.dtype.itemsize)
+        config = self.dit.config
+        read = config.text_len + self.encoders.clip.model.embeddings.num_positions
+        values = 2 * config.num_layers * read * config.dim  # the contexts
+        values += self.encoders.codec.state_per_pixel * spec.width * spec.height
+        self.world_bytes = self.window.past_bytes + values * self.accelerator.dtype.itemsize
 
     def rollout(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> "CausalRollout":
         return CausalRollout(self, camera, settings, snapshot)

@@ -41,7 +41,7 @@ class ChunkGenerator(DiffusionGenerator):
     def __init__(self, spec: ModelSpec, networks: Networks):
         super().__init__(spec, networks)
         # A world is on the device only during a step, which holds about this much between passes.
-        self.fit(2500 * spec.width * spec.height)
+        self.world_bytes = 2500 * spec.width * spec.height
 
     def rollout(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> "ChunkRollout":
         return ChunkRollout(self, camera, settings, History.restore(snapshot))

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from worldengine.acceleration.accelerator import Accelerator, open_accelerator
+from worldengine.acceleration.probe import reserved_bytes
 from worldengine.acceleration.tuning import PRECISE, tune_dit
 from worldengine.arrays import Pixels
 from worldengine.camera import Camera
@@ -35,8 +36,6 @@ from worldengine.snapshot import Snapshot
 
 LATENT_PX = 8
 MAX_WORLDS = 64
-RESERVED_BYTES = 17e9
-"""Two transformers, the encoders, a depth network, the causal window and one step's scratch."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,8 @@ class DiffusionGenerator:
     """The turbo parts that act on this generator."""
     warm_up_steps: int
     """Enough to meet every shape."""
+    world_bytes: int
+    """The most that one world holds on the device while others work."""
 
     def __init__(self, spec: ModelSpec, networks: Networks):
         self.spec, self.accelerator = spec, networks.accelerator
@@ -93,6 +94,7 @@ class DiffusionGenerator:
     ) -> "DiffusionGenerator":
         try:
             generator = cls(spec, source(spec, runtime))
+            generator.fit(runtime.large_models)
             generator.warm_up(runtime)
         except torch.OutOfMemoryError as error:
             raise _too_small(spec) from error
@@ -123,11 +125,11 @@ class DiffusionGenerator:
     def rollout(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout:
         raise NotImplementedError
 
-    def fit(self, world_bytes: int) -> None:
-        """Set the capacity from what one world holds on the device."""
+    def fit(self, models: int) -> None:
+        """Set the capacity from an equal share of the memory that so many models leave."""
         total = self.accelerator.memory()
-        spare = max(total - RESERVED_BYTES, total / 5)
-        self.capacity = int(np.clip(spare // world_bytes, 1, MAX_WORLDS))
+        spare = max(total - reserved_bytes(models), total / 5)
+        self.capacity = int(np.clip(spare / models // self.world_bytes, 1, MAX_WORLDS))
 
     def text(self, prompt: str) -> Tensor:
         return self.encoders.prompt(prompt, self.dit.config.text_len)

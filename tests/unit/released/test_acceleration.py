@@ -139,6 +139,19 @@ def test_too_little_memory_to_warm_up_is_one_message():
         use(tiny_engine(CAUSAL), Accelerator(CPU, capture=exhausted)).load()
 
 
+@pytest.mark.parametrize(
+    ("gb", "alone", "beside"), [(20, 1, 1), (25.3, 3, 1), (42.4, 7, 3), (85, 19, 8)]
+)
+def test_models_share_the_memory_that_they_leave(gb, alone, beside, monkeypatch):
+    monkeypatch.setattr(Accelerator, "memory", lambda _: gb * 1e9)
+    for models, capacity in (((CAUSAL, "preview"), alone), ((CAUSAL, CHUNK), beside)):
+        engine = tiny_engine(*models)
+        model = engine.load().generator
+        model.world_bytes = 3.78e9  # at full size
+        model.fit(engine.runtime.large_models)
+        assert model.capacity == capacity
+
+
 @pytest.mark.parametrize("model", KEYS)
 def test_bfloat16_stays_near_float32_over_a_rollout(model, reference):
     frames = two_worlds(use(tiny_engine(model), Accelerator(CPU, torch.bfloat16)), model)
@@ -207,6 +220,7 @@ def test_a_full_size_block_keeps_to_one_device_and_to_its_counted_work(shallow, 
         flops, held = ledger.flops, ledger.live
         world.rollout.close()
         state = held - ledger.live - model.window.past_bytes
+        assert model.world_bytes >= held - ledger.live
     assert 0.95 < state / (2 * 832 * 480 * model.encoders.codec.state_per_pixel) < 1.05
     expected = 5 * work.pass_flops(model.dit.config, 4680, 14040) + 3 * work.decode_flops(model)
     assert flops == pytest.approx(expected, rel=0.02)

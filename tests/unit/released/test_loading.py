@@ -251,8 +251,9 @@ def test_a_full_disk_is_reported_before_and_during_a_download(served, monkeypatc
 @pytest.mark.parametrize(
     ("card", "torch_version", "device", "why"),
     [
-        ((24e9, 8), "2.13.0", None, "20 GB or more"),
-        ((80e9, 9), "2.13.0+cu130", "cuda:1", "20 GB or more"),
+        ((23e9, 8), "2.13.0", None, "room for both"),
+        ((80e9, 9), "2.13.0+cu130", "cuda:1", "room for both"),
+        ((20e9, 8), "2.13.0", None, "has 20 GB, and 2 large models need 23 GB"),
         ((80e9, 9), "2.13.0", "cpu", "device is cpu"),
         ((80e9, 9), "2.13.0+cpu", None, "CPU build"),
         ((16e9, 8), "2.13.0", None, "has 16 GB"),
@@ -264,7 +265,7 @@ def test_the_default_models_follow_the_card(card, torch_version, device, why, mo
     monkeypatch.setattr(probe, "describe", lambda _: card)
     monkeypatch.setattr(probe, "version", lambda _: torch_version)
     specs, reason = registry.default_models(device)
-    large = ["magicworld", "magicworld-fast"] if "or more" in why else []
+    large = ["magicworld"] * ("both" in why) + ["magicworld-fast"] * ("both" in why or "23" in why)
     assert [spec.name for spec in specs] == [*large, "preview"]
     assert why in reason
 
