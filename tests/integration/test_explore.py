@@ -37,6 +37,7 @@ def test_keys_and_the_same_path_from_a_file_give_the_same_video(tmp_path):
         ("gone.jpg --keys w", "No such file"),
         ("trail --keys w --set history=all", "history"),
         ("trail --keys w -o gone/walk.mp4", "folder that exists"),
+        ("photo.jpg --keys w -o photo.jpg", ".mp4"),
     ],
 )
 def test_a_mistake_gives_one_message_and_no_file(tmp_path, arguments, cause):

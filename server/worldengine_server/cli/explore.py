@@ -45,8 +45,8 @@ def explore(
     from worldengine.settings import Settings, validated
     from worldengine.video import write_mp4
 
-    if not output.parent.is_dir() or output.is_dir():
-        raise BadParameter("name a file in a folder that exists", param_hint="--output")
+    if output.suffix.lower() != ".mp4" or not output.parent.is_dir() or output.is_dir():
+        raise BadParameter("name an .mp4 in a folder that exists", param_hint="--output")
     if photo and not photo.exists() and (sample := SAMPLES.get(str(photo))):
         photo, depth = sample.image, depth or sample.depth
     settings = validated(
