@@ -1,8 +1,9 @@
 """What can be chosen: `Settings` for one world, `Options` for the process that runs worlds."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -81,6 +82,15 @@ class Options(Frozen):
 Model = TypeVar("Model", bound=BaseModel)
 
 
+def explain(fault: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, in words that a caller can act on."""
+    if fault["type"] == "extra_forbidden":
+        return "No such field is taken here. Check its spelling, or leave it out."
+    if fault["type"] == "missing" and isinstance(fault["loc"][-1], int):
+        return "The list has too few numbers."
+    return str(fault["msg"]).removeprefix("Value error, ")
+
+
 def validated(model: type[Model], values: object) -> Model:
     """Build `model`, turning pydantic's report into one `InvalidInput` line."""
     try:
@@ -88,5 +98,5 @@ def validated(model: type[Model], values: object) -> Model:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
-        message = first["msg"].removeprefix("Value error, ")
+        message = explain(first)
         raise InvalidInput(f"{where}: {message}" if where else message) from None

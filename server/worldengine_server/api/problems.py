@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from worldengine.errors import InvalidInput, TooLarge, WorldEngineError
+from worldengine.settings import explain
 from worldengine_server.schemas import Problem
 
 MEDIA_TYPE = "application/problem+json"
@@ -79,7 +80,7 @@ def _first_fault(error: RequestValidationError) -> str:
         return "Send the body with Content-Type: application/json."
     # The members of the union of actions mean nothing to a caller.
     path = [str(part) for part in fault["loc"][1:] if part not in ("Keys", "Move", "Poses")]
-    where, message = ".".join(path), fault["msg"].removeprefix("Value error, ")
+    where, message = ".".join(path), explain(fault)
     if message.startswith("Expected UploadFile"):
         message = "send this as a file, like `curl -F image=@photo.jpg`."
     return f"{where[:100] or fault['loc'][0]}: {message}"

@@ -244,6 +244,7 @@ def _origin(owner: str, retry_key: str | None, *request: str | bytes) -> Origin:
 def _scene(form: NewSession, model: ModelInfo) -> bytes:
     if not form.image:
         return b""
-    depth = form.depth.file if form.depth and form.depth.size else None
+    # A browser sends a file field that was left blank, with no name and no content.
+    depth = form.depth.file if form.depth and (form.depth.filename or form.depth.size) else None
     size = model.width, model.height
     return open_scene(form.image.file, size, depth, form.intrinsics).to_bytes()
