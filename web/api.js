@@ -40,7 +40,7 @@
  * @property {string} credit
  * @property {string} image_url
  * @property {string | null} depth_url
- * @property {number[] | null} intrinsics
+ * @property {string | null} intrinsics
  */
 
 /** A failure whose message is fit to show: it names the cause and the way out. */

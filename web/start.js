@@ -124,6 +124,6 @@ async function fetchSample({ image_url, depth_url, intrinsics }) {
   return {
     image: await blob(image_url),
     ...(depth_url && { depth: await blob(depth_url) }),
-    ...(intrinsics && { intrinsics: intrinsics.join() }),
+    ...(intrinsics && { intrinsics }),
   };
 }
