@@ -17,13 +17,13 @@ class Blobs:
     def __init__(self, location: str) -> None:
         try:
             self._files, root = url_to_fs(location)
-        except (ImportError, ValueError) as error:
+            self.folder = Path(root) if isinstance(self._files, LocalFileSystem) else None
+            """Set if the location is on this machine."""
+            if self.folder:
+                self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        except (ImportError, ValueError, OSError) as error:
             raise InvalidInput(f"Cannot use --data: {error}") from error
         self._root = f"{root}/blobs"
-        self.folder = Path(root) if isinstance(self._files, LocalFileSystem) else None
-        """Set if the location is on this machine."""
-        if self.folder:
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def get(self, name: str) -> bytes:
         """Raises `FileNotFoundError` if there is no such blob."""

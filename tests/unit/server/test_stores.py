@@ -137,3 +137,9 @@ def test_a_full_disk_is_named_and_leaves_no_half_blob(tmp_path, monkeypatch):
     with pytest.raises(DiskFull, match="full"):
         blobs.put("a/1", b"data")
     assert blobs.matching("*/*") == set()
+
+
+def test_a_data_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InvalidInput, match="--data"):
+        Blobs(str(tmp_path / "file"))
