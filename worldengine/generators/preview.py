@@ -1,4 +1,4 @@
-"""`preview`: no network. The cloud is re-projected, and a mirrored photo fills the rest."""
+"""`preview`: no network. The photo is re-projected, and its mirror images fill the rest."""
 
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -7,19 +7,19 @@ from time import perf_counter
 
 import numpy as np
 
-from worldengine.arrays import Depth, Pixels, Pose
+from worldengine.arrays import Depth, Floats, Pixels, Pose
 from worldengine.camera import Camera, make_pose
 from worldengine.generators.base import Clip, Request, Runtime, Work, finish
+from worldengine.generators.places import Places, with_new_place
 from worldengine.generators.surround import Surround
 from worldengine.memory.canvas import lay_over, soften_gaps
 from worldengine.memory.cloud import Cloud
 from worldengine.memory.patch import Patch
 from worldengine.registry import ModelSpec
 from worldengine.settings import Settings
-from worldengine.snapshot import Snapshot
+from worldengine.snapshot import Snapshot, pack, unpack
 
-_PLANT_AT_SHARE = 0.6
-"""When this much of the view is mostly surround, the surround joins the world."""
+_CRACKS_SHARE = 0.01
 
 
 class Preview:
@@ -33,78 +33,95 @@ class Preview:
         return self.restore({}, camera, settings)
 
     def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> "PreviewRollout":
-        return PreviewRollout(camera, bool(settings.memory), self._threads)
+        centres_N3 = unpack(snapshot["places"])["centres"] if snapshot else np.zeros((1, 3))
+        return PreviewRollout(camera, settings, self._threads, centres_N3)
 
 
 @dataclass
 class PreviewRollout:
-    """All that it knows is in the cloud, so it has nothing to store."""
-
     camera: Camera
-    memory: bool
+    settings: Settings
     threads: Executor
-    surround: Surround | None = None
+    centres_N3: Floats
+    """Of the places, the photo's first."""
+    scenery: tuple[Surround, Places] | None = None
+    """Made from the photo, at the first step."""
 
     def step(self, request: Request) -> Work[Clip]:
         yield from ()
         started = perf_counter()
-        here, *path = request.poses
-        self.surround = self.surround or Surround(request.cloud, self.camera)
-        if self.memory:
-            cloud = _grown(request.cloud, self.surround, here, path[-1], self.camera)
+        self.scenery = self.scenery or (made := Surround(request.cloud, self.camera), Places(made))
+        if self.settings.memory:
+            clip = self._through_places(request, *self.scenery)
         else:
-            cloud = Cloud((Patch.cut(request.frame, request.depth, here, self.camera),))
-        views = list(self.threads.map(partial(draw, cloud, self.surround, self.camera), path))
-        return Clip(
-            np.stack([frame for frame, _ in views]),
-            depth=views[-1][1],
-            cloud=cloud if self.memory else None,
-            timings={"render": perf_counter() - started},
-        )
+            here, camera = request.poses[0], self.camera
+            last_frame = Cloud((Patch.cut(request.frame, request.depth, here, camera),))
+            frames, depth = self._film(last_frame, self.scenery[0], request.poses[1:])
+            clip = Clip(frames, depth=depth)
+        return replace(clip, timings={"render": perf_counter() - started})
 
     def snapshot(self) -> Snapshot:
-        return {}
+        return {"places": pack(centres=self.centres_N3)}
 
     def close(self) -> None:
-        self.surround = None
+        self.scenery = None
+
+    def _through_places(self, request: Request, surround: Surround, places: Places) -> Clip:
+        cloud, centres_N3, path = request.cloud, self.centres_N3, request.poses[1:]
+        here, there = request.poses[[0, -1], :3, 3]
+        if self.settings.collision:  # the walls that stop the walker are the first place's
+            left = entered = centres_N3[0]
+        else:
+            left, entered = places.find(centres_N3, here), places.find(centres_N3, there)
+
+        if len(cloud.patches) == 1 and (entered is None or self._sees_past(cloud, path[-1])):
+            cloud = surround.with_photo
+        if entered is None:
+            way = (there - here) / max(np.linalg.norm(there - here), 1e-9)
+            centres_N3 = with_new_place(centres_N3, there, way)
+            entered = centres_N3[-1]
+            cloud = surround.added_ahead(cloud, entered, way)
+
+        frames, depth = self._film(surround.with_photo, surround, make_pose(-entered) @ path)
+        if left is not None and (left != entered).any() and len(path) > 1:
+            old, _ = self._film(surround.with_photo, surround, make_pose(-left) @ path[:-1])
+            _dissolve(old, frames)
+        return Clip(
+            frames,
+            commit=partial(setattr, self, "centres_N3", centres_N3),
+            depth=depth,
+            cloud=cloud,
+            guide=frames[-1] if entered.any() else None,
+        )
+
+    def _sees_past(self, photo: Cloud, pose: Pose) -> bool:
+        return bool(photo.render(pose, self.camera.resized(52, 30), bridged=True).blank.any())
+
+    def _film(self, cloud: Cloud, surround: Surround, path: Pose) -> tuple[Pixels, Depth]:
+        """The frames, and the last one's depth."""
+        views = list(self.threads.map(partial(_draw, cloud, surround, self.camera), path))
+        return np.stack([frame for frame, _ in views]), views[-1][1]
 
 
-def _grown(cloud: Cloud, surround: Surround, here: Pose, there: Pose, camera: Camera) -> Cloud:
-    """Plant the surround about the photo when it is first needed, then wherever it is outwalked."""
-
-    probe = camera.resized(52, 30)
-
-    def blank_share(pose: Pose) -> float:
-        return float((cloud.render(pose, probe, bridged=True).canvas.clarity < 0.5).mean())
-
-    if len(cloud.patches) == 1:
-        return surround.plant(cloud, np.zeros(3)) if blank_share(there) else cloud
-    return surround.plant(cloud, here[:3, 3]) if blank_share(here) > _PLANT_AT_SHARE else cloud
+def _dissolve(old: Pixels, frames: Pixels) -> None:
+    """Ease `frames` in over `old`. The last is left pure, since the walker may stop on it."""
+    for number, beneath in enumerate(old):
+        share = np.sin(np.pi / 2 * (number + 1) / len(frames)) ** 2
+        lay_over(frames[number], np.full(beneath.shape[:2], share, np.float32), beneath, 0, 0)
 
 
-def draw(
-    cloud: Cloud, surround: Surround, camera: Camera, pose: Pose, fading: bool = True
-) -> tuple[Pixels, Depth]:
-    """A whole frame: the cloud, dissolving where it fades into what lies behind it."""
-    render = cloud.render(pose, camera, bridged=True, fading=fading)
-    clarity = render.canvas.clarity
+def _draw(cloud: Cloud, surround: Surround, camera: Camera, pose: Pose) -> tuple[Pixels, Depth]:
+    """A whole frame: the cloud, and the surround wherever that shows nothing."""
+    render = cloud.render(pose, camera, bridged=True)
     soften_gaps(render.colour, render.canvas.gap)
-    unclear = clarity < 1
-    rows, columns = np.flatnonzero(unclear.any(1)), np.flatnonzero(unclear.any(0))
-    if not len(rows):
-        return render.colour, render.depth
-
-    top, bottom, left, right = map(int, (rows[0], rows[-1] + 1, columns[0], columns[-1] + 1))
-    window = replace(
-        camera, width=right - left, height=bottom - top, cx=camera.cx - left, cy=camera.cy - top
-    )
-    if fading and clarity[unclear].any():
-        colour, depth = draw(cloud, surround, window, pose, fading=False)
-    else:
-        colour, depth = surround.render(pose, window)
-    lay_over(render.colour, clarity, colour, top, left)
-    inside = np.s_[top:bottom, left:right]
-    np.copyto(render.depth[inside], depth, where=clarity[inside] <= 0.5)
+    rows, columns = np.divmod(np.flatnonzero(render.blank), camera.width)
+    if len(rows):
+        # A few cracks are not worth a second frame at full size.
+        cell = 8 if len(rows) < _CRACKS_SHARE * render.depth.size else 1
+        coarse = camera.resized(camera.width // cell, camera.height // cell)
+        colour, depth = surround.render(pose, coarse)
+        behind = rows * coarse.height // camera.height, columns * coarse.width // camera.width
+        render.colour[rows, columns], render.depth[rows, columns] = colour[behind], depth[behind]
     return render.colour, render.depth
 
 
@@ -112,7 +129,7 @@ def load(spec: ModelSpec, runtime: Runtime) -> Preview:
     """Takes one step in a tiny world, so that Numba compiles now and not for the first user."""
     preview, camera = Preview(), Camera.centred(32, 32)
     image, depth = np.zeros((32, 32, 3), np.uint8), np.ones((32, 32), np.float32)
-    poses = np.stack([np.eye(4), make_pose(yaw_deg=90)])
+    poses = np.stack([np.eye(4), make_pose(yaw_deg=90), make_pose((0, 0, 3))])
     request = Request(1, "", poses, image, depth, Cloud.of_photo(image, depth, camera))
-    finish(preview.start(image, camera, Settings(memory=False)).step(request))
+    finish(preview.start(image, camera, Settings(memory=True)).step(request))
     return preview

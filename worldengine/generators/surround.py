@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
 from worldengine.arrays import Depth, Floats, Pixels, Pose
-from worldengine.camera import Camera, make_pose
+from worldengine.camera import Camera, make_pose, transform
 from worldengine.depth.base import FAR_M
 from worldengine.memory.cloud import Cloud
 from worldengine.memory.fusion import add_unseen
@@ -25,8 +25,9 @@ class Surround:
     """Six views with depth that cover every direction from one place."""
 
     def __init__(self, cloud: Cloud, camera: Camera) -> None:
-        photo = Cloud(cloud.patches[:1]).render(np.eye(4), camera, bridged=True)
-        mirror = _Mirror(photo.colour, photo.depth, camera)
+        photo = Cloud(cloud.patches[:1])
+        picture = photo.render(np.eye(4), camera, bridged=True)
+        mirror = _Mirror(picture.colour, picture.depth, camera)
         self._faces: list[tuple[Pixels, Depth, Pose, Camera]] = []
         for yaw, pitch in _FACES:
             side = max(camera.width // (4 if pitch else 2), 16) // 16 * 16
@@ -35,6 +36,10 @@ class Surround:
             rays_3HW = np.tensordot(pose[:3, :3].astype(np.float32), face.rays(), (1, 2))
             self._faces.append((*mirror.look(*rays_3HW), pose, face))
         self._shell = Cloud(tuple(Patch.cut(*face) for face in self._faces))
+        self.with_photo = photo
+        for colour, depth, pose, face in self._faces:
+            blank = photo.render(pose, face, bridged=True).blank
+            self.with_photo = add_unseen(self.with_photo, colour, depth, pose, face, blank)
 
     def render(self, pose: Pose, camera: Camera) -> tuple[Pixels, Depth]:
         """As if the surround travelled with the camera, so that it can never be left behind."""
@@ -43,14 +48,21 @@ class Surround:
         render = self._shell.render(centred, camera, bridged=True)
         return render.colour, render.depth
 
-    def plant(self, cloud: Cloud, position: Floats) -> Cloud:
-        """Make it part of the world, in each direction from `position` that shows nothing."""
-        grown = cloud
+    def outline(self) -> Floats:
+        """Points `[N, 3]` on it, a few degrees apart in every direction."""
+        points = []
+        for _, depth, turn, face in self._faces:
+            few = np.s_[:: max(face.width // 16, 1), :: max(face.width // 16, 1)]
+            points_N3 = (face.rays()[few] * depth[few][..., None]).reshape(-1, 3)
+            points.append(transform(turn, points_N3))
+        return np.concatenate(points)
+
+    def added_ahead(self, cloud: Cloud, centre: Floats, way: Floats) -> Cloud:
+        """`cloud` with the half of the surround about `centre` that lies that way."""
         for colour, depth, turn, face in self._faces:
-            pose = make_pose(position) @ turn
-            blank = cloud.render(pose, face, bridged=True, fading=False).blank
-            grown = add_unseen(grown, colour, depth, pose, face, blank)
-        return grown
+            ahead = face.rays() @ (way @ turn[:3, :3]).astype(np.float32) > 0
+            cloud = cloud.plus(Patch.cut(colour, depth, make_pose(centre) @ turn, face, ahead))
+        return cloud
 
 
 class _Mirror:

@@ -11,7 +11,7 @@ from worldengine.arrays import Depth, Floats, Mask, Pixels, Pose
 from worldengine.camera import Camera, invert
 from worldengine.memory.canvas import Canvas, close_cracks
 from worldengine.memory.patch import Patch
-from worldengine.memory.raster import FADE_FROM, FADE_TO, TILE, draw_patch
+from worldengine.memory.raster import FADE_TO, TILE, draw_patch
 from worldengine.snapshot import Snapshot, nest, under
 
 MAX_TILES = 16_384
@@ -62,12 +62,11 @@ class Cloud:
     def of_photo(cls, image: Pixels, depth: Depth, camera: Camera) -> Self:
         return cls((Patch.cut(image, depth, np.eye(4), camera),))
 
-    def render(
-        self, pose: Pose, camera: Camera, bridged: bool = False, fading: bool = True
-    ) -> Render:
-        """`bridged` fills the space behind edges with the far side's colour, for a whole picture.
+    def render(self, pose: Pose, camera: Camera, bridged: bool = False) -> Render:
+        """`bridged` is for a whole picture.
 
-        Without `fading`, surfaces that have begun to fade give way to what is behind them.
+        It fills the space behind edges with the far side's colour, and draws a surface however
+        much it is enlarged.
         """
         canvas = Canvas.blank(camera.width, camera.height)
         T_camera_world = invert(pose)
@@ -83,7 +82,7 @@ class Cloud:
                 _warp(patch.camera, camera, T_camera_patch),
                 float(np.linalg.norm(T_camera_patch[:3, 3])),
                 float(camera.fx),
-                FADE_TO if fading else FADE_FROM,
+                np.inf if bridged else FADE_TO,
                 bridged,
             )
         close_cracks(canvas)
