@@ -22,7 +22,8 @@ _PROGRESS_LOG_S = 5
 
 class Models:
     def __init__(self, config: WorkerConfig) -> None:
-        specs, self.note = (config.models, "") if config.models else default_models()
+        device = config.engine.get("device")
+        specs, self.note = (config.models, "") if config.models else default_models(device)
         self.engine = Engine(*specs, progress=self._progressed, **config.engine)
         self.offers = {
             name: Offer(ModelInfo(**asdict(spec), state="loading"))
