@@ -24,7 +24,7 @@ gpu: .venv/.dev
 	timeout 480 $(BIN)/pytest -m soak -s tests/gpu $(ARGS)
 
 tools:
-	@.ci/tools redis-server chromium
+	@.ci/tools redis-server chromium curl jq
 
 node_modules: package-lock.json
 	@.ci/tools npm

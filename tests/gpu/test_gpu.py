@@ -12,6 +12,8 @@ from rich import print as show
 from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
 from worldengine.acceleration.accelerator import keep_compiled_code, open_accelerator
 from worldengine.bench.run import Plan, run
+from worldengine.camera import Camera, make_pose
+from worldengine.egosim.plugin import EpipolarLayers
 from worldengine.evaluation.metrics import psnr
 
 pytestmark = [
@@ -53,6 +55,19 @@ def test_a_world_resumes_between_anchors():
     frames_of(world, "wwdd")
     resumed = uncompiled("magicworld-fast").restore(world.snapshot())
     assert psnr(frames_of(resumed, "ww"), frames_of(world, "ww")) > 45
+
+
+def test_block_sparse_epipolar_layers_agree_with_the_cpu():
+    torch.manual_seed(0)
+    camera, walk = Camera.centred(416, 240), [make_pose((0, 0, z), 10 * z) for z in range(3)]
+    layers, tokens = EpipolarLayers(64, 64, [0]), torch.randn(2, 3 * 15 * 26, 64)
+    for weight in layers.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    expected, result = (
+        layers.to(device)(0, tokens.to(device), layers.prepare(camera, np.array(walk), 15, 26))
+        for device in ("cpu", DEVICE)
+    )
+    torch.testing.assert_close(result.cpu(), expected, atol=1e-2, rtol=1e-2)
 
 
 @pytest.mark.parametrize(("model", "seconds"), [("magicworld-fast", 60), ("magicworld", 15)])

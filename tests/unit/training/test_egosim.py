@@ -78,17 +78,6 @@ def test_block_sparse_and_strip_attention_equal_the_dense_mask():
     )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_layers_give_the_same_on_a_gpu():
-    torch.manual_seed(0)
-    layers, tokens = plugin.EpipolarLayers(64, 64, [0]), torch.randn(2, 3 * 15 * 26, 64)
-    for weight in layers.parameters():
-        torch.nn.init.normal_(weight, std=0.1)
-    expected = layers(0, tokens, layers.prepare(CAMERA, np.array(WALK), 15, 26))
-    result = layers.cuda()(0, tokens.cuda(), layers.prepare(CAMERA, np.array(WALK), 15, 26))
-    torch.testing.assert_close(result.cpu(), expected, atol=1e-2, rtol=1e-2)
-
-
 @torch.no_grad()
 def test_new_layers_change_nothing_until_trained():
     torch.manual_seed(0)
