@@ -43,11 +43,12 @@ Slopes = tuple[float, float, float]
 
 @kernel
 def measure_tiles(w_NSS: Depth) -> tuple[Depth, Depth]:
-    """Each tile's range of `w`, and each quadtree node's distance from two flat triangles."""
+    """The range of `w` of each tile's points, and each quadtree node's distance from two flat triangles."""
     ranges = np.zeros((len(w_NSS), 2), np.float32)
     errors = np.zeros((len(w_NSS), _NODES), np.float32)
     for tile, w in enumerate(w_NSS):
-        ranges[tile, 0], ranges[tile, 1] = w.min(), w.max()
+        nearest = w.max()
+        ranges[tile, 0], ranges[tile, 1] = np.where(w > 0, w, nearest).min(), nearest
         for node in range(_NODES - 1, -1, -1):
             x, y, side = _square(node)
             half = side // 2
