@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint soak gpu tools
+.PHONY: serve test lint soak gpu mini tools
 
 serve: .venv/.serve
 	$(BIN)/worldengine serve $(ARGS)
@@ -22,6 +22,9 @@ soak: .venv/.dev tools
 
 gpu: .venv/.dev
 	timeout 480 $(BIN)/pytest -m soak -s tests/gpu $(ARGS)
+
+mini: .venv/.dev
+	$(BIN)/worldengine train mini --out runs/mini $(ARGS)
 
 tools:
 	@.ci/tools redis-server chromium curl jq

@@ -71,7 +71,7 @@ Recipe = MiniRecipe | FineTuneRecipe
 
 RECIPES: dict[str, Recipe] = {
     "mini": MiniRecipe(
-        steps=4000, batch=192, learning_rate=1e-3, decay=True, save_every=4000, minutes=6.5
+        steps=3000, batch=192, learning_rate=1e-3, decay=True, save_every=3000, minutes=6.5
     ),
     "mini-cpu": MiniRecipe(
         network=MiniConfig(columns=8, rows=5, dim=128, layers=3),
