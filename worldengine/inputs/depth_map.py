@@ -42,7 +42,7 @@ def _read(source: Source, photo_size: Size) -> Depth:
             source = _load_npy(source)
     if isinstance(source, np.ndarray):
         depth_HW = _metres(source, photo_size)
-        if _like_millimetres(depth_HW):
+        if _like_millimetres(source):
             raise InvalidInput(f"The depth map's whole numbers look like millimetres. {_FORMS}")
         return depth_HW
     with decoding("depth map", _FORMS):
@@ -60,9 +60,11 @@ def _load_npy(data: bytes) -> NDArray[Any]:
     return array
 
 
-def _like_millimetres(depth_HW: Depth) -> bool:
-    """Size alone does not tell: a map in metres may have a far sky, or be an aerial view."""
-    known = depth_HW[np.isfinite(depth_HW) & (depth_HW > 0)]
+def _like_millimetres(values: NDArray[Any]) -> bool:
+    """For floats size alone does not tell: a map in metres may have a far sky, or be aerial."""
+    if values.dtype.kind != "f":
+        return bool(values.max() > 200)
+    known = values[np.isfinite(values) & (values > 0)]
     return bool(known.size and np.median(known) > 200 and (known == known.round()).all())
 
 

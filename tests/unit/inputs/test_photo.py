@@ -190,6 +190,7 @@ def test_depth_forms_agree_and_keep_edges_and_holes():
         (npy(np.zeros((120, 208))), "no known depth"),
         (npy(-np.ones((120, 208))), "negative"),
         (npy(np.full((120, 208), 3000, np.uint16)), "millimetres"),
+        (npy(np.tile(np.uint8([9, 90, 90, 255]), (120, 52))), "millimetres"),
         (npy(np.tile(np.float32([3000, np.nan]), (120, 104))), "millimetres"),
         (npy(np.ones((120, 208)))[:999], "truncated"),
         (npy(np.array([{}])), "damaged"),
