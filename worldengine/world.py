@@ -17,7 +17,7 @@ from worldengine.camera import Camera
 from worldengine.depth.base import DepthSource
 from worldengine.errors import InvalidInput, StepFailed
 from worldengine.generators.base import Clip, Request, Rollout, Work, finish
-from worldengine.memory.cloud import Cloud, Render
+from worldengine.memory.cloud import Cloud, PendingCloud, Render
 from worldengine.memory.fusion import align, remember
 from worldengine.memory.queries import stop_short
 from worldengine.registry import ModelSpec
@@ -136,7 +136,7 @@ class World:
             frame=clip.frames[-1].copy(),
             depth=depth,
         )
-        # On a GPU the commit only queues work, which then runs beside the fusion below.
+        # On a GPU the commit only queues work, which then runs beside what follows.
         clip.commit()
         self.state = self._remembered(after, clip, known)
         self._guide, self._history = clip.guide, clip.history
@@ -196,8 +196,11 @@ class World:
         camera, known = self.setup.camera, draw_known()
         scale = 1.0 if clip.depth is not None else align(state.depth, known, state.depth_scale)
         depth = state.depth * np.float32(scale)
-        cloud = remember(state.cloud, state.frame, depth, state.pose, camera, known)
-        return replace(state, depth_scale=scale, cloud=cloud)
+        # Unless the next step generates from the cloud, it need not wait for this.
+        fusing = self._helper.submit(
+            lambda: remember(state.cloud, state.frame, depth, state.pose, camera, known).patches
+        )
+        return replace(state, depth_scale=scale, cloud=PendingCloud(fusing))
 
 
 def checked_prompt(prompt: str) -> str:

@@ -1,6 +1,7 @@
 """A world's point cloud: immutable, so a failed step or a fork needs no copy."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -119,6 +120,17 @@ class Cloud:
     def restore(cls, parts: Mapping[str, bytes]) -> Self:
         count = len({name.partition("/")[0] for name in parts})
         return cls(tuple(Patch.restore(under(str(i), parts)) for i in range(max(count, 1))))
+
+
+class PendingCloud(Cloud):
+    """A cloud that another thread is still making. Whoever reads it waits."""
+
+    def __init__(self, making: Future[tuple[Patch, ...]]) -> None:
+        self._making = making
+
+    @property
+    def patches(self) -> tuple[Patch, ...]:
+        return self._making.result()
 
 
 def _warp(old: Camera, new: Camera, T_new_old: Pose) -> Pose:

@@ -43,7 +43,7 @@ Slopes = tuple[float, float, float]
 
 @kernel
 def measure_tiles(w_NSS: Depth) -> tuple[Depth, Depth]:
-    """The range of `w` of each tile's points, and each quadtree node's distance from two flat triangles."""
+    """The range of `w` in each tile, and each quadtree node's distance from two flat triangles."""
     ranges = np.zeros((len(w_NSS), 2), np.float32)
     errors = np.zeros((len(w_NSS), _NODES), np.float32)
     for tile, w in enumerate(w_NSS):

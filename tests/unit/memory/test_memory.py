@@ -1,6 +1,7 @@
 import time
 from dataclasses import replace
 from functools import cache
+from threading import Event
 
 import numpy as np
 import psutil
@@ -111,6 +112,22 @@ def test_points_lie_where_they_were_seen_and_export():
     assert f"element vertex {416 * 240}".encode() in header
     assert np.frombuffer(body, "<f4", 3).tolist() == xyz[0].tolist()
     assert len(body) == 15 * 416 * 240
+
+
+def test_a_step_does_not_wait_for_its_fusion_but_a_reader_of_the_cloud_does(monkeypatch):
+    allowed, fused = Event(), Event()
+
+    def held_back(*view):
+        assert allowed.wait(30)
+        fused.set()
+        return remember(*view)
+
+    monkeypatch.setattr("worldengine.world.remember", held_back)
+    world = sample_world("street", INVENTOR)
+    world.step({"turn": [40, 0]})
+    assert not fused.is_set()
+    allowed.set()
+    assert len(world.state.cloud.patches) == 2
 
 
 @cache
