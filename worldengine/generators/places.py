@@ -1,7 +1,7 @@
 """Where `preview` repeats the photo, so that its world never ends and never costs more to draw.
 
 A place is the photo and its surround, moved to a centre. It holds the positions from which it
-still looks well. The first place that holds a position is the one shown there, so a place added
+still looks right. The first place that holds a position is the one shown there, so a place added
 later never changes what was seen before.
 """
 

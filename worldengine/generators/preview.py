@@ -107,7 +107,7 @@ def _dissolve(old: Pixels, frames: Pixels) -> None:
     """Ease `frames` in over `old`. The last is left pure, since the walker may stop on it."""
     for number, beneath in enumerate(old):
         share = np.sin(np.pi / 2 * (number + 1) / len(frames)) ** 2
-        lay_over(frames[number], np.full(beneath.shape[:2], share, np.float32), beneath, 0, 0)
+        lay_over(frames[number], np.full(beneath.shape[:2], share, np.float32), beneath)
 
 
 def _draw(cloud: Cloud, surround: Surround, camera: Camera, pose: Pose) -> tuple[Pixels, Depth]:

@@ -99,14 +99,11 @@ def soften_gaps(colour: Pixels, gap: Mask) -> None:
 
 
 @kernel
-def lay_over(colour: Pixels, opacity: Depth, beneath: Pixels, top: int, left: int) -> None:
-    """Let `beneath`, a window with its corner at (left, top), show through."""
+def lay_over(colour: Pixels, opacity: Depth, beneath: Pixels) -> None:
+    """Let `beneath` show through wherever `colour` is not opaque."""
     for y in range(beneath.shape[0]):
         for x in range(beneath.shape[1]):
-            share = opacity[top + y, left + x]
+            share = opacity[y, x]
             if share < 1:
                 for k in range(3):
-                    own = colour[top + y, left + x, k]
-                    colour[top + y, left + x, k] = (
-                        own * share + beneath[y, x, k] * (1 - share) + 0.5
-                    )
+                    colour[y, x, k] = colour[y, x, k] * share + beneath[y, x, k] * (1 - share) + 0.5

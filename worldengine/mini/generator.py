@@ -106,7 +106,7 @@ class MiniRollout:
                 guide = view.thumbnail if guide is None else guide
             else:
                 frame, depth = known.colour, known.depth
-                lay_over(frame, known.canvas.clarity, beneath, 0, 0)
+                lay_over(frame, known.canvas.clarity, beneath)
             frames.append(beneath := frame)
             depths.append(depth)
         return Clip(
@@ -194,7 +194,7 @@ def _merged(
     changed = imagined.changed & known.seen & acting
     new = changed | ~known.seen
     frame, depth = known.colour, np.where(new, imagined.depth, known.depth)
-    lay_over(frame, known.trust * ~changed, imagined.colour, 0, 0)
+    lay_over(frame, known.trust * ~changed, imagined.colour)
     if changed.any():
         return frame, depth, remember(cloud, frame, depth, pose, camera, known)
     return frame, depth, add_unseen(cloud, frame, depth, pose, camera, new)
