@@ -1,6 +1,7 @@
 """What `preview` imagines around the photo: the photo itself, mirrored and out of focus."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,8 @@ class Surround:
     """Six views with depth that cover every direction from one place."""
 
     def __init__(self, cloud: Cloud, camera: Camera) -> None:
-        photo = Cloud(cloud.patches[:1])
-        picture = photo.render(np.eye(4), camera, bridged=True)
+        self._photo = Cloud(cloud.patches[:1])
+        picture = self._photo.render(np.eye(4), camera, bridged=True)
         mirror = _Mirror(picture.colour, picture.depth, camera)
         self._faces: list[tuple[Pixels, Depth, Pose, Camera]] = []
         for yaw, pitch in _FACES:
@@ -36,10 +37,15 @@ class Surround:
             rays_3HW = np.tensordot(pose[:3, :3].astype(np.float32), face.rays(), (1, 2))
             self._faces.append((*mirror.look(*rays_3HW), pose, face))
         self._shell = Cloud(tuple(Patch.cut(*face) for face in self._faces))
-        self.with_photo = photo
+
+    @cached_property
+    def with_photo(self) -> Cloud:
+        """The photo, and the surround wherever that shows nothing."""
+        cloud = self._photo
         for colour, depth, pose, face in self._faces:
-            blank = photo.render(pose, face, bridged=True).blank
-            self.with_photo = add_unseen(self.with_photo, colour, depth, pose, face, blank)
+            blank = self._photo.render(pose, face, bridged=True).blank
+            cloud = add_unseen(cloud, colour, depth, pose, face, blank)
+        return cloud
 
     def render(self, pose: Pose, camera: Camera) -> tuple[Pixels, Depth]:
         """As if the surround travelled with the camera, so that it can never be left behind."""

@@ -12,7 +12,7 @@ from worldengine.arrays import Depth, Floats, Mask, Pixels, Pose
 from worldengine.camera import Camera, invert
 from worldengine.memory.canvas import Canvas, close_cracks
 from worldengine.memory.patch import Patch
-from worldengine.memory.raster import FADE_TO, TILE, draw_patch
+from worldengine.memory.raster import TILE, draw_patch
 from worldengine.snapshot import Snapshot, nest, under
 
 MAX_TILES = 16_384
@@ -83,7 +83,6 @@ class Cloud:
                 _warp(patch.camera, camera, T_camera_patch),
                 float(np.linalg.norm(T_camera_patch[:3, 3])),
                 float(camera.fx),
-                np.inf if bridged else FADE_TO,
                 bridged,
             )
         close_cracks(canvas)

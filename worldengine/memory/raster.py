@@ -84,12 +84,12 @@ def draw_patch(
     warp_54: NDArray[np.float64],
     baseline_m: float,
     focal_px: float,
-    max_nearing: float,
     bridge_gaps: bool,
 ) -> None:
     """`warp_54` is described at `_vertex`. Draw older patches first: they outrank later ones."""
     height, width = canvas.w.shape
     guard = _SIGHT_LINE_RAD / max(baseline_m, 1e-9)
+    max_nearing = np.inf if bridge_gaps else FADE_TO
     stack = np.empty(16, np.int64)
     for tile in range(len(corners_N2)):
         x0, y0 = corners_N2[tile, 0], corners_N2[tile, 1]
