@@ -48,8 +48,8 @@ class Viewer:
     def send(self, **message):
         self.socket.send(json.dumps(message))
 
-    def steer(self, position, number=1, epoch=0, prompt=None):
-        control = {"number": number, "pose": make_pose(position).tolist()}
+    def steer(self, position, number=1, epoch=0, prompt=None, **motion):
+        control = {"number": number, "pose": make_pose(position).tolist(), **motion}
         self.send(type="control", epoch=epoch, prompt=prompt, control=control)
 
     @contextmanager

@@ -173,7 +173,10 @@ class Resident:
             poses = steer(world.pose, steering.control, self._spec, frames)
             if poses is None or not moves(world.pose, poses := world.collide(poses)):
                 yield from self._settle(steering)
-                break
+                if not any((*steering.control.velocity, *steering.control.turn)):
+                    break
+                yield from self._await_control()  # a slow page is still on the same movement
+                continue
             yield from self._pipeline.take(world, act, poses, steering)
             self._plays_until = max(self._plays_until, time.monotonic()) + seconds
             walked_s += seconds
@@ -183,6 +186,11 @@ class Resident:
         self._settled = replace(steering, sent=0)
         about = {"control": steering.control.number, "viewer": steering.viewer}
         self.claim.tell({"type": "settled", "epoch": steering.epoch} | about)
+
+    def _await_control(self) -> Task[None]:
+        deadline = time.monotonic() + CONTROL_STALE_S
+        while time.monotonic() < deadline and not (self.leaving or self._jobs or self._control()):
+            yield time.monotonic() + 0.01
 
     def _control(self) -> Steering | None:
         """The control to steer by, if it is fresh and has somewhere to go."""

@@ -55,6 +55,17 @@ def test_a_control_is_answered_with_video_until_it_has_arrived(server):
     assert server.post(f"/sessions/{session}/undo")["step"] == 0
 
 
+def test_a_movement_is_one_act_even_if_the_worker_catches_up_with_it(server, session):
+    with watch(server, session) as viewer:
+        with viewer.steering((0, 0, 0.2), number=1, velocity=(0, 0, 1.6)):
+            viewer.wait_for("settled", control=1)
+        with viewer.steering((0, 0, 1), number=2):
+            viewer.wait_for("settled", control=2)
+    assert viewer.of("step", control=1)
+    assert viewer.of("step", control=2)
+    assert server.post(f"/sessions/{session}/undo")["step"] == 0
+
+
 def test_steps_are_at_most_one_ahead_of_real_time(server, session):
     with watch(server, session) as viewer:
         started = time.monotonic()
