@@ -7,7 +7,7 @@ import gc
 from tempfile import TemporaryDirectory
 
 from tests.support.devices import Ledger, Stander, hollow_generator
-from worldengine.bench.baseline import Baseline
+from worldengine.models.magicworld.baseline import Baseline
 from worldengine.settings import Settings
 
 

@@ -14,9 +14,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.matches import MOTIONS, by_depth, by_features, contained, mask_between
 from worldengine.actions import Keys
 from worldengine.camera import Camera
-from worldengine.inputs.posed import read_posed_clip
+from worldengine.family import MAGICWORLD
+from worldengine.io.posed import read_posed_clip
 from worldengine.procedural import photograph
-from worldengine.registry import MAGICWORLD
 
 CAMERA = Camera.centred(416, 240)
 START = np.eye(4)

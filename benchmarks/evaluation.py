@@ -5,12 +5,12 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from worldengine import Engine
-from worldengine.evaluation import scoring
-from worldengine.evaluation.features import ImageFeatures
-from worldengine.evaluation.results import Record
-from worldengine.evaluation.run import CRF, film
-from worldengine.evaluation.walks import Suite, find_photos, plan
-from worldengine.video import write_mp4
+from worldengine.io.video import write_mp4
+from worldengine.tools.evaluation import scoring
+from worldengine.tools.evaluation.features import ImageFeatures
+from worldengine.tools.evaluation.results import Record
+from worldengine.tools.evaluation.run import CRF, film
+from worldengine.tools.evaluation.walks import Suite, find_photos, plan
 
 
 def timed(label, work):

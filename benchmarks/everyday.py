@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 from PIL import Image
 
 from worldengine import Engine
-from worldengine.inputs.scene import open_scene
-from worldengine.memory.ply import to_ply
+from worldengine.io.ply import to_ply
+from worldengine.io.scene import open_scene
+from worldengine.io.video import encode_segment, join
 from worldengine.samples import SAMPLES
-from worldengine.video import encode_segment, join
 
 COMMAND = [sys.executable, "-m", "worldengine_server"]
 

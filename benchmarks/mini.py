@@ -15,11 +15,11 @@ from PIL import Image
 
 from worldengine import Engine, Move, Poses
 from worldengine.camera import Camera, make_pose
-from worldengine.evaluation.metrics import psnr
-from worldengine.inputs.posed import read_posed_clip
-from worldengine.inputs.scene import Scene
+from worldengine.io.posed import read_posed_clip
+from worldengine.io.scene import Scene
 from worldengine.procedural import KINDS, photograph
 from worldengine.samples import SAMPLES
+from worldengine.tools.evaluation.metrics import psnr
 
 SIZE = 416, 240
 CAMERA = Camera.centred(*SIZE)

@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError, field_validator
 from worldengine.arrays import Floats, Pose
 from worldengine.camera import check_rigid, heading, make_pose
 from worldengine.errors import InvalidInput
-from worldengine.registry import ModelSpec
+from worldengine.family import ModelSpec
 from worldengine.settings import Frozen, validated
 
 WALK_MPS = 1.6

@@ -12,16 +12,16 @@ from safetensors import SafetensorError
 
 from worldengine import snapshot as parts
 from worldengine.camera import Camera
-from worldengine.depth.base import DepthSource
-from worldengine.depth.completion import complete
-from worldengine.depth.sources import open_depth_source
 from worldengine.errors import CheckpointMismatch, InvalidInput, UnreadableSnapshot
-from worldengine.generators.base import Generator, Imaginer, Loader, Progress, Runtime
-from worldengine.inputs.scene import Intrinsics, Scene, Source, open_scene
-from worldengine.memory.cloud import Cloud
-from worldengine.registry import ModelSpec, default_models, resolve
+from worldengine.family import Generator, Imaginer, Loader, ModelSpec, default_models, resolve
+from worldengine.geometry.cloud import Cloud
+from worldengine.geometry.depth.base import DepthSource
+from worldengine.geometry.depth.completion import complete
+from worldengine.geometry.depth.sources import open_depth_source
+from worldengine.io.scene import Intrinsics, Scene, Source, open_scene
+from worldengine.runtime.context import Progress, Runtime
 from worldengine.settings import Options, Settings, validated
-from worldengine.world import Setup, State, World, checked_prompt
+from worldengine.world import World, WorldSetup, WorldState, checked_prompt
 
 ModelLike = str | Path | ModelSpec
 
@@ -105,8 +105,8 @@ class Engine:
 
         cloud = Cloud.of_photo(photo.image, depth_HW, camera)
         return World(
-            Setup(spec, loaded.generator.identity, chosen, camera, source),
-            State(0, prompt, np.eye(4), photo.image, depth_HW, 1.0, cloud),
+            WorldSetup(spec, loaded.generator.identity, chosen, camera, source),
+            WorldState(0, prompt, np.eye(4), photo.image, depth_HW, 1.0, cloud),
             loaded.generator.start(photo.image, camera, chosen),
             loaded.estimator,
         )
@@ -131,8 +131,8 @@ class Engine:
             )
         settings, camera = Settings(**header["settings"]), Camera(**header["camera"])
         return World(
-            Setup(loaded.spec, header["identity"], settings, camera, header["depth_source"]),
-            State(
+            WorldSetup(loaded.spec, header["identity"], settings, camera, header["depth_source"]),
+            WorldState(
                 number=header["number"],
                 prompt=header["prompt"],
                 depth_scale=header["depth_scale"],

@@ -14,13 +14,12 @@ from worldengine import snapshot as parts
 from worldengine.actions import ActionLike, Poses, parse_action, split
 from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera
-from worldengine.depth.base import DepthSource
 from worldengine.errors import InvalidInput, StepFailed
-from worldengine.generators.base import Clip, Request, Rollout, Work, finish
-from worldengine.memory.cloud import Cloud, PendingCloud, Render
-from worldengine.memory.fusion import align, remember
-from worldengine.memory.queries import stop_short
-from worldengine.registry import ModelSpec
+from worldengine.family import ModelSpec, Rollout, StepInput, StepOutput, Work, finish
+from worldengine.geometry.cloud import Cloud, PendingCloud, Render
+from worldengine.geometry.depth.base import DepthSource
+from worldengine.geometry.fusion import align, remember
+from worldengine.geometry.queries import stop_short
 from worldengine.settings import MAX_PROMPT_CHARACTERS, Settings
 
 
@@ -41,7 +40,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorldSetup:
     """What never changes in a world."""
 
     spec: ModelSpec
@@ -53,7 +52,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class State:
+class WorldState:
     """What a step replaces, all at once."""
 
     number: int
@@ -69,7 +68,9 @@ class State:
 class World:
     """Made by `Engine.start` or `Engine.restore`. A failed step leaves it as it was."""
 
-    def __init__(self, setup: Setup, state: State, rollout: Rollout, estimator: DepthSource):
+    def __init__(
+        self, setup: WorldSetup, state: WorldState, rollout: Rollout, estimator: DepthSource
+    ):
         self.setup = setup
         self.state = state
         self._rollout = rollout
@@ -123,7 +124,7 @@ class World:
         if self._helper:  # the CPU draws what fusion will need while the GPU generates
             known = self._helper.submit(known).result
         clip = yield from self._rollout.step(
-            Request(before.number + 1, prompt, path, before.frame, before.depth, before.cloud)
+            StepInput(before.number + 1, prompt, path, before.frame, before.depth, before.cloud)
         )
         started = perf_counter()
         depth = self._depth_of(clip)
@@ -136,8 +137,8 @@ class World:
             frame=clip.frames[-1].copy(),
             depth=depth,
         )
-        # On a GPU the commit only queues work, which then runs beside what follows.
-        clip.commit()
+        # On a GPU the accept only queues work, which then runs beside what follows.
+        clip.accept()
         self.state = self._remembered(after, clip, known)
         self._guide, self._history = clip.guide, clip.history
         timings = {"depth": estimated - started, "remember": perf_counter() - estimated}
@@ -181,7 +182,7 @@ class World:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _depth_of(self, clip: Clip) -> Depth:
+    def _depth_of(self, clip: StepOutput) -> Depth:
         depth = clip.depth
         if depth is None:
             depth = self._estimator.estimate(clip.frames[-1], self.setup.camera).depth
@@ -189,7 +190,9 @@ class World:
             raise StepFailed("The step's depth holds NaN. The world is unchanged; try again.")
         return depth
 
-    def _remembered(self, state: State, clip: Clip, draw_known: Callable[[], Render]) -> State:
+    def _remembered(
+        self, state: WorldState, clip: StepOutput, draw_known: Callable[[], Render]
+    ) -> WorldState:
         if clip.cloud is not None:
             return replace(state, depth_scale=1.0, cloud=clip.cloud)
         self._helper = self._helper or ThreadPoolExecutor(1, "cloud")

@@ -12,13 +12,13 @@ import numpy as np
 from huggingface_hub.constants import HF_HUB_CACHE
 from redis import Redis, ResponseError
 
-from worldengine.acceleration.probe import missing_gpu
-from worldengine.checkpoints.hub import find
-from worldengine.checkpoints.inventory import differences, needed
 from worldengine.engine import Engine
 from worldengine.errors import WorldEngineError
+from worldengine.io.video import encode_segment, join, read_mp4, write_mp4
+from worldengine.models.magicworld.inventory import differences, needed
+from worldengine.runtime.hub import find
+from worldengine.runtime.probe import missing_gpu
 from worldengine.samples import SAMPLES
-from worldengine.video import encode_segment, join, read_mp4, write_mp4
 from worldengine_server.stores import open_store
 from worldengine_server.stores.blobs import Blobs
 

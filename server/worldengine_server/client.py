@@ -21,8 +21,8 @@ from PIL import Image
 from worldengine.actions import ActionLike, parse_action
 from worldengine.arrays import Depth, Pixels
 from worldengine.errors import InvalidInput
-from worldengine.inputs.photo import File, open_image, read_file
-from worldengine.inputs.scene import Intrinsics
+from worldengine.io.photo import File, open_image, read_file
+from worldengine.io.scene import Intrinsics
 from worldengine.settings import Settings, validated
 from worldengine_server.errors import NotFound
 from worldengine_server.schemas import (

@@ -14,7 +14,7 @@ from gymnasium.error import InvalidAction, ResetNeeded
 from worldengine.actions import Action, Move, parse_action
 from worldengine.arrays import Pixels, Pose
 from worldengine.errors import InvalidInput, ModelUnavailable
-from worldengine.inputs.photo import File
+from worldengine.io.photo import File
 from worldengine_server.client import Client, Session
 from worldengine_server.errors import LimitReached
 from worldengine_server.schemas import ActResult, ModelInfo, SessionView

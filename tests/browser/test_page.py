@@ -5,8 +5,8 @@ from playwright.sync_api import expect
 
 from tests.support.browser import SAME_PICTURE_DB, head_frame, start_street
 from tests.support.servers import PHOTO
-from worldengine.inputs.trajectory import read_trajectory
-from worldengine.video import read_mp4
+from worldengine.io.trajectory import read_trajectory
+from worldengine.io.video import read_mp4
 
 MARKUP = "<img src=x onerror=alert(1)> & <b>rain</b>"
 

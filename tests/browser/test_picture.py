@@ -8,9 +8,9 @@ from playwright.sync_api import expect
 
 from tests.support.browser import SAME_PICTURE_DB, head_frame
 from worldengine.camera import Camera, make_pose, transform
-from worldengine.evaluation.metrics import psnr
-from worldengine.registry import PREVIEW
+from worldengine.family import PREVIEW
 from worldengine.samples import SAMPLES
+from worldengine.tools.evaluation.metrics import psnr
 
 NO_WEBGL = """
 const getContext = HTMLCanvasElement.prototype.getContext;

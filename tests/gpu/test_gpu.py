@@ -10,11 +10,11 @@ import torch
 from rich import print as show
 
 from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
-from worldengine.acceleration.accelerator import keep_compiled_code, open_accelerator
-from worldengine.bench.run import Plan, run
 from worldengine.camera import Camera, make_pose
-from worldengine.egosim.plugin import EpipolarLayers
-from worldengine.evaluation.metrics import psnr
+from worldengine.models.egosim.plugin import EpipolarLayers
+from worldengine.runtime.accelerator import keep_compiled_code, open_accelerator
+from worldengine.tools.bench.run import Plan, run
+from worldengine.tools.evaluation.metrics import psnr
 
 pytestmark = [
     pytest.mark.soak,

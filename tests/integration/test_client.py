@@ -15,8 +15,8 @@ from tests.support.worlds import engine
 from worldengine import Keys, Move, Poses
 from worldengine.camera import heading, make_pose
 from worldengine.errors import InvalidInput, ModelUnavailable
-from worldengine.inputs.trajectory import read_trajectory
-from worldengine.video import read_mp4
+from worldengine.io.trajectory import read_trajectory
+from worldengine.io.video import read_mp4
 from worldengine_server import client as client_module
 from worldengine_server.client import Client, Unreachable, problem_of
 from worldengine_server.errors import (

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from worldengine.camera import Camera, make_pose
-from worldengine.inputs.trajectory import format_trajectory
+from worldengine.io.trajectory import format_trajectory
+from worldengine.io.video import read_mp4
 from worldengine.samples import SAMPLES
-from worldengine.video import read_mp4
 
 
 def explore(folder, *arguments):

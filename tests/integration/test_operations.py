@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import PATHS, tiny_weights
 from tests.support.redis import RedisServer
-from worldengine.video import read_mp4
+from worldengine.io.video import read_mp4
 
 
 @pytest.fixture

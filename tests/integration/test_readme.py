@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.puppet import PUPPET
 from tests.support.servers import PHOTO, ROOT, serve
-from worldengine.video import read_mp4
+from worldengine.io.video import read_mp4
 
 
 def example(language, containing):

@@ -10,9 +10,9 @@ from tests.support.inventor import INVENTOR
 from tests.support.servers import serve
 from tests.support.worlds import SIZE
 from worldengine.camera import Camera, make_pose, transform
-from worldengine.evaluation.metrics import psnr
+from worldengine.io.video import encode_png
 from worldengine.procedural import photograph
-from worldengine.video import encode_png
+from worldengine.tools.evaluation.metrics import psnr
 
 CAMERA = Camera.centred(*SIZE)
 WALKS = {

@@ -15,22 +15,22 @@ from tests.support.redis import free_port
 from tests.support.servers import serve
 from worldengine import Engine
 from worldengine.camera import Camera, make_pose
-from worldengine.checkpoints.folder import WEIGHTS
-from worldengine.checkpoints.transformer import load_dit
 from worldengine.errors import InvalidInput
-from worldengine.generators.base import Runtime
-from worldengine.inputs.posed import PosedClip, write_posed_clip
-from worldengine.inputs.trajectory import format_trajectory, read_trajectory
+from worldengine.family import resolve
+from worldengine.io.posed import PosedClip, write_posed_clip
+from worldengine.io.trajectory import format_trajectory, read_trajectory
+from worldengine.io.video import read_mp4, write_mp4
+from worldengine.models.magicworld.folder import WEIGHTS
+from worldengine.models.magicworld.transformer import load_dit
 from worldengine.procedural import photograph
-from worldengine.registry import resolve
+from worldengine.runtime.context import Runtime
 from worldengine.samples import SAMPLES
 from worldengine.settings import Options
-from worldengine.training.finetune import FineTune
-from worldengine.training.prepare import in_metres
-from worldengine.training.recipes import choose
-from worldengine.training.run import train
-from worldengine.training.sources import find_footage
-from worldengine.video import read_mp4, write_mp4
+from worldengine.tools.training.finetune import FineTune
+from worldengine.tools.training.prepare import in_metres
+from worldengine.tools.training.recipes import choose
+from worldengine.tools.training.run import train
+from worldengine.tools.training.sources import find_footage
 
 TINY = ["size=48x32", "frames=5", "batch=1", "accumulate=1", "warmup=2", "videos=false"]
 BOTH = ["lora_rank=4", "epipolar_width=32", "epipolar_every=1", "learning_rate=1e-2"]

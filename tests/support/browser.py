@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from worldengine.evaluation.metrics import psnr
 from worldengine.samples import SAMPLES
+from worldengine.tools.evaluation.metrics import psnr
 
 PLAIN_HOST = "walk.test"
 """Leads to this machine, but browsers do not trust it as they trust localhost."""

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from worldengine import Engine
-from worldengine.acceleration.accelerator import Accelerator
-from worldengine.bench import seeded
 from worldengine.camera import Camera
-from worldengine.generators.base import Request, finish
-from worldengine.memory.cloud import Cloud
+from worldengine.family import StepInput, finish
+from worldengine.geometry.cloud import Cloud
+from worldengine.models.magicworld import seeded
+from worldengine.runtime.accelerator import Accelerator
 
 aten = torch.ops.aten
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -144,7 +144,7 @@ class Stander:
     def step(self):
         self.number += 1
         poses = self.poses(self.spec.frames_in(self.number))
-        request = Request(self.number, "", poses, self.frame, self.depth, self.cloud)
+        request = StepInput(self.number, "", poses, self.frame, self.depth, self.cloud)
         clip = finish(self.rollout.step(request))
-        clip.commit()
+        clip.accept()
         return clip

@@ -6,8 +6,7 @@ import numpy as np
 
 from worldengine.camera import Camera, invert
 from worldengine.errors import StepFailed
-from worldengine.generators.base import Clip
-from worldengine.registry import PREVIEW
+from worldengine.family import PREVIEW, StepOutput
 
 steps_taken = []
 
@@ -41,7 +40,7 @@ class Faulty:
         tint = {"ramp": (2 * request.number, 0, 0), "pulsing": request.number % 2 * 60}
         frames = np.clip(frames + np.array(tint.get(self.fault, 0)), 0, 255).astype(np.uint8)
         frames = frames & 0xF0 if self.coarse else frames
-        return Clip(frames, depth=request.depth, cloud=request.cloud)
+        return StepOutput(frames, depth=request.depth, cloud=request.cloud)
 
     def close(self):
         pass

@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from worldengine.generators.base import Clip
-from worldengine.memory.cloud import Cloud
-from worldengine.memory.patch import Patch
-from worldengine.registry import PREVIEW
+from worldengine.family import PREVIEW, StepOutput
+from worldengine.geometry.cloud import Cloud
+from worldengine.geometry.patch import Patch
 
 INVENTOR = replace(PREVIEW, name="inventor", loader=f"{__name__}:load")
 
@@ -36,7 +35,7 @@ class Inventor:
         renders = [cloud.render(pose, camera) for pose in request.poses[1:]]
         frames = np.stack([np.where(r.seen[..., None], r.colour, invented) for r in renders])
         depth = np.where(renders[-1].seen, renders[-1].depth, np.float32(random.uniform(10, 14)))
-        return Clip(frames, depth=depth)
+        return StepOutput(frames, depth=depth)
 
     def snapshot(self):
         return {}

@@ -3,7 +3,7 @@
 import os
 import pickle
 
-from worldengine.registry import MODELS
+from worldengine.family import MODELS
 from worldengine_server.cli import main
 
 if __name__ == "__main__":

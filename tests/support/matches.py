@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from worldengine.camera import invert, make_pose, transform
-from worldengine.egosim.epipolar import EpipolarMask
-from worldengine.egosim.rays import lens_of, patch_rays
+from worldengine.models.egosim.epipolar import EpipolarMask
+from worldengine.models.egosim.rays import lens_of, patch_rays
 
 MOTIONS = {
     "forward": make_pose((0, 0, 1)),
@@ -34,7 +34,7 @@ def by_features(frames, camera, folder):
     import pycolmap
     from PIL import Image
 
-    from worldengine.evaluation.poses import _matched
+    from worldengine.tools.evaluation.poses import _matched
 
     pycolmap.logging.minloglevel = pycolmap.logging.FATAL.value
     names = ["0.png", "1.png"]

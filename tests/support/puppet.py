@@ -16,8 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.support.redis import wait_until
-from worldengine.generators.base import Clip
-from worldengine.registry import MODELS, PREVIEW
+from worldengine.family import MODELS, PREVIEW, StepOutput
 
 PUPPET = replace(
     PREVIEW,
@@ -73,7 +72,7 @@ class Rollout:
         frames[:] = np.frombuffer(past, np.uint8)[: 3 * len(frames)].reshape(-1, 1, 1, 3)
         frames[:, 0, :32, 0] = np.frombuffer(past, np.uint8)
         depth = np.full(request.depth.shape, np.nan if request.prompt == "nan" else 5, np.float32)
-        return Clip(frames, lambda: setattr(self, "past", past), depth, request.cloud)
+        return StepOutput(frames, lambda: setattr(self, "past", past), depth, request.cloud)
 
     def snapshot(self):
         return {"past": self.past}

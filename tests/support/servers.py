@@ -19,7 +19,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.redis import PATIENCE_S, RedisServer, free_port, wait_until
-from worldengine.registry import ModelSpec
+from worldengine.family import ModelSpec
 from worldengine.samples import SAMPLES
 
 ROOT = Path(__file__).parents[2]

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from worldengine.errors import ModelUnavailable
-from worldengine.generators import preview
-from worldengine.registry import PREVIEW
+from worldengine.family import PREVIEW
+from worldengine.models.preview import generator as preview
 
 
 def _spec(name, loader, **changes):

@@ -11,8 +11,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from worldengine.errors import InvalidInput
-from worldengine.inputs.trajectory import format_trajectory
-from worldengine.video import join
+from worldengine.io.trajectory import format_trajectory
+from worldengine.io.video import join
 from worldengine_server.api import pictures
 from worldengine_server.api.problems import Failed
 from worldengine_server.api.service import App, Own, Service

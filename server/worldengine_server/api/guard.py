@@ -8,7 +8,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from worldengine.errors import TooLarge, WorldEngineError
-from worldengine.inputs.photo import MAX_BYTES
+from worldengine.io.photo import MAX_BYTES
 from worldengine_server.api import problems
 from worldengine_server.api.access import Access
 from worldengine_server.api.metrics import Metrics

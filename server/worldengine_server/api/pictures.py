@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from worldengine.video import Segment, read_mp4
+from worldengine.io.video import Segment, read_mp4
 from worldengine_server import messages
 from worldengine_server.errors import NotFound
 from worldengine_server.state import history

@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 from starlette.concurrency import run_in_threadpool
 
 from worldengine.errors import InvalidInput
-from worldengine.inputs.scene import open_scene
+from worldengine.io.scene import open_scene
 from worldengine.settings import Frozen, Prompt, Settings
 from worldengine_server.api.access import digest
 from worldengine_server.api.problems import Failed

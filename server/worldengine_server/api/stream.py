@@ -13,11 +13,11 @@ from starlette.concurrency import run_in_threadpool
 
 from worldengine.errors import AtCapacity, InvalidInput, WorldEngineError
 from worldengine.settings import Frozen, Prompt, validated
-from worldengine.steering import Control
 from worldengine_server.api.access import digest
 from worldengine_server.api.channels import Tip, Viewer
 from worldengine_server.api.service import App, Service
 from worldengine_server.api.sessions import view
+from worldengine_server.control import Control
 from worldengine_server.errors import Forbidden, StoreUnavailable
 from worldengine_server.schemas import Problem
 from worldengine_server.state import jobs

@@ -29,8 +29,8 @@ def bench(
     """Measure frame rate, latency and memory: a table on stderr, a line of JSON on stdout."""
     from rich.console import Console
 
-    from worldengine.bench.run import Plan, run
-    from worldengine.registry import default_models, resolve
+    from worldengine.family import default_models, resolve
+    from worldengine.tools.bench.run import Plan, run
 
     chosen = options.engine_options(device, size, weights, depth_model, eager, turbo)
     for spec in [resolve(name) for name in model or ()] or default_models(device)[0]:

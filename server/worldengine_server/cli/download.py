@@ -11,10 +11,10 @@ def download(
 ) -> None:
     """Fetch all that the models need into HF_HOME. Default: the models that a GPU serves."""
     from worldengine import Engine
-    from worldengine.checkpoints.hub import fetch
-    from worldengine.checkpoints.inventory import needed
-    from worldengine.depth.sources import depth_files
-    from worldengine.registry import GPU_MODELS
+    from worldengine.family import GPU_MODELS
+    from worldengine.geometry.depth.sources import depth_files
+    from worldengine.models.magicworld.inventory import needed
+    from worldengine.runtime.hub import fetch
 
     chosen = options.engine_options(None, None, weights, depth_model, False, turbo)
     engine = Engine(*model or GPU_MODELS, **chosen)

@@ -10,8 +10,8 @@ from worldengine.errors import WorldEngineError
 from worldengine_server.cli import options
 
 if TYPE_CHECKING:
-    from worldengine.evaluation.results import Results
-    from worldengine.evaluation.walks import Suite
+    from worldengine.tools.evaluation.results import Results
+    from worldengine.tools.evaluation.walks import Suite
 
 
 def evaluate(
@@ -59,10 +59,10 @@ def evaluate(
     if missing := [name for name in ("jinja2", "matplotlib", "pycolmap") if not find_spec(name)]:
         raise WorldEngineError(f"eval needs {', '.join(missing)}: install the `eval` extra.")
 
-    from worldengine.evaluation.variants import Variant
-    from worldengine.evaluation.walks import Suite, find_clips, find_photos, plan
-    from worldengine.registry import default_models, resolve
+    from worldengine.family import default_models, resolve
     from worldengine.settings import Options, Settings
+    from worldengine.tools.evaluation.variants import Variant
+    from worldengine.tools.evaluation.walks import Suite, find_clips, find_photos, plan
 
     engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
     spec = resolve(model) if model else default_models(device)[0][0]
@@ -80,9 +80,9 @@ def evaluate(
 
     from rich.progress import MofNCompleteColumn, Progress
 
-    from worldengine.evaluation.features import ImageFeatures, VideoFeatures
-    from worldengine.evaluation.report import write_report
-    from worldengine.evaluation.run import Run
+    from worldengine.tools.evaluation.features import ImageFeatures, VideoFeatures
+    from worldengine.tools.evaluation.report import write_report
+    from worldengine.tools.evaluation.run import Run
 
     run = Run(output)
     if image_features != "none" and suites & {Suite.FIDELITY, Suite.REVISIT}:
@@ -97,7 +97,7 @@ def evaluate(
 
 
 def _suites(named: str | None, compared: bool, posed: bool) -> "set[Suite]":
-    from worldengine.evaluation.walks import Suite
+    from worldengine.tools.evaluation.walks import Suite
 
     lacking = {}
     if not compared:
@@ -120,7 +120,7 @@ def _print(results: "Results", page: Path) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from worldengine.evaluation import report
+    from worldengine.tools.evaluation import report
 
     console = Console(markup=False, highlight=False, emoji=False)
     for suite in report.suites(results):

@@ -9,7 +9,7 @@ from worldengine_server.cli import options
 
 if TYPE_CHECKING:
     from worldengine.actions import Action
-    from worldengine.registry import ModelSpec
+    from worldengine.family import ModelSpec
 
 KEY_SECONDS = 2
 
@@ -41,9 +41,9 @@ def explore(
     from rich.progress import track
 
     from worldengine import Engine
+    from worldengine.io.video import write_mp4
     from worldengine.samples import SAMPLES
     from worldengine.settings import Settings, validated
-    from worldengine.video import write_mp4
 
     if output.suffix.lower() != ".mp4" or not output.parent.is_dir() or output.is_dir():
         raise BadParameter("name an .mp4 in a folder that exists", param_hint="--output")
@@ -74,7 +74,7 @@ def _one_step_actions(
 ) -> "list[Action]":
     """The whole walk, checked before any model loads."""
     from worldengine.actions import along, parse_action, split
-    from worldengine.inputs.trajectory import read_trajectory
+    from worldengine.io.trajectory import read_trajectory
 
     if trajectory is not None and keys is None:
         return along(read_trajectory(trajectory).poses, spec)

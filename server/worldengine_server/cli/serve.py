@@ -56,7 +56,7 @@ def serve(
     turbo: options.Turbo = None,
 ) -> None:
     """Serve the page and the API. Without --redis, also run a worker and use SQLite."""
-    from worldengine.registry import resolve
+    from worldengine.family import resolve
     from worldengine_server.logs import log_as_json
     from worldengine_server.state.database import Database
     from worldengine_server.worker.config import WorkerConfig
@@ -100,7 +100,7 @@ def worker(
     turbo: options.Turbo = None,
 ) -> None:
     """Run models for the API replicas that share this Redis and data. One for each GPU."""
-    from worldengine.registry import resolve
+    from worldengine.family import resolve
     from worldengine_server.worker.config import WorkerConfig
     from worldengine_server.worker.process import run_worker
 

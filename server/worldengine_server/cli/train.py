@@ -28,7 +28,7 @@ def train(
     if not (find_spec("accelerate") and find_spec("peft")):
         raise WorldEngineError("Training needs the `train` extra: pip install accelerate peft")
 
-    from worldengine.training import run
-    from worldengine.training.recipes import choose
+    from worldengine.tools.training import run
+    from worldengine.tools.training.recipes import choose
 
     run.train(choose(recipe, change or ()), out, clips, weights=weights, depth_model=depth_model)

@@ -10,7 +10,7 @@ from worldengine.actions import Action
 from worldengine.arrays import Pose
 from worldengine.camera import Camera
 from worldengine.settings import Settings
-from worldengine.steering import Control
+from worldengine_server.control import Control
 from worldengine_server.schemas import Loading, ModelInfo, Problem
 from worldengine_server.state.database import Stream, Table, json_table
 

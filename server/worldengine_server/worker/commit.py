@@ -7,9 +7,9 @@ import time
 from dataclasses import dataclass, replace
 
 from worldengine.arrays import Pixels
-from worldengine.memory.cloud import Cloud
+from worldengine.geometry.cloud import Cloud
+from worldengine.io.video import encode_segment
 from worldengine.snapshot import Snapshot
-from worldengine.video import encode_segment
 from worldengine.world import Step
 from worldengine_server import messages
 from worldengine_server.errors import StoreUnavailable

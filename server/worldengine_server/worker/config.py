@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from worldengine.registry import ModelSpec
+from worldengine.family import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from worldengine.arrays import Pose
-from worldengine.inputs.scene import Scene
-from worldengine.memory.ply import to_ply
-from worldengine.video import encode_png
+from worldengine.io.ply import to_ply
+from worldengine.io.scene import Scene
+from worldengine.io.video import encode_png
 from worldengine.world import Step, World
 from worldengine_server.state import history
 from worldengine_server.state.records import Job, StepRecord

@@ -10,7 +10,7 @@ from typing import Any
 
 from worldengine.engine import Engine
 from worldengine.errors import WorldEngineError
-from worldengine.registry import default_models
+from worldengine.family import default_models
 from worldengine_server.schemas import Loading, ModelInfo
 from worldengine_server.state.records import Offer
 from worldengine_server.worker.config import WorkerConfig

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from worldengine.actions import split
 from worldengine.errors import StepFailed, WorldEngineError
-from worldengine.steering import moves, steer
+from worldengine_server.control import moves, plan_step
 from worldengine_server.errors import Quarantined, StoreUnavailable
 from worldengine_server.schemas import Problem
 from worldengine_server.state import history, jobs
@@ -170,7 +170,7 @@ class Resident:
             yield self._plays_until - live_lead(seconds, cost, self.contended)
             if self.leaving or self._jobs or not (steering := self._control()):
                 break
-            poses = steer(world.pose, steering.control, self._spec, frames)
+            poses = plan_step(world.pose, steering.control, self._spec, frames)
             if poses is None or not moves(world.pose, poses := world.collide(poses)):
                 yield from self._settle(steering)
                 if not any((*steering.control.velocity, *steering.control.turn)):
@@ -193,7 +193,7 @@ class Resident:
             yield time.monotonic() + 0.01
 
     def _control(self) -> Steering | None:
-        """The control to steer by, if it is fresh and has somewhere to go."""
+        """The control to plan_step by, if it is fresh and has somewhere to go."""
         steering = self._steering
         if not steering or replace(steering, sent=0) == self._settled:
             return None

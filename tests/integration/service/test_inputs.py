@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from tests.support.puppet import PUPPET
 from tests.support.servers import PHOTO, problem, serve
-from worldengine.inputs.scene import open_scene
+from worldengine.io.scene import open_scene
 
 JPEG = PHOTO.read_bytes()
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.checkpoints import RELEASED, SIZE, tiny_weights
 from tests.support.servers import serve
-from worldengine.video import read_mp4
+from worldengine.io.video import read_mp4
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from tests.support.puppet import PUPPET, Gate
 from tests.support.servers import PHOTO, cluster, problem, serve, wait_until
 from worldengine import Engine
 from worldengine.camera import make_pose
-from worldengine.inputs.trajectory import read_trajectory
-from worldengine.video import read_mp4
+from worldengine.io.trajectory import read_trajectory
+from worldengine.io.video import read_mp4
 
 SIZE = 160, 96
 

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.support.puppet import PUPPET
 from tests.support.servers import serve, wait_until
 from tests.support.viewers import watch
-from worldengine.video import read_mp4
+from worldengine.io.video import read_mp4
 
 STEP_S = 0.25
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worldengine.registry import PREVIEW
+from worldengine.family import PREVIEW
 from worldengine_server.schemas import ModelInfo
 from worldengine_server.state.records import Lease, Offer, ViewerStatus, WorkerStatus
 from worldengine_server.state.scheduler import Pool, Turns, live_lead

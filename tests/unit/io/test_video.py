@@ -1,0 +1,34 @@
+import io
+
+import av
+import numpy as np
+import pytest
+
+from worldengine.io.video import encode_segment, join, read_mp4, write_mp4
+
+
+def flat(colours):
+    return np.broadcast_to(np.array(colours, np.uint8)[:, None, None], (len(colours), 48, 64, 3))
+
+
+def test_segments_join_into_one_seekable_file_with_true_colours():
+    colours = np.random.default_rng(0).integers(256, size=(21, 3))
+    segments = [encode_segment(flat(part), 16) for part in np.split(colours, [1, 9])]
+    assert len({segment.init for segment in segments}) == 1
+    joined = b"".join(join(segments))
+    assert np.abs(read_mp4(joined)[:, 24, 32] - colours).max() <= 6
+    with av.open(io.BytesIO(joined)) as container:
+        assert container.streams.video[0].frames == 21
+        assert [frame.time for frame in container.decode()] == [i / 16 for i in range(21)]
+
+
+def test_a_failed_walk_leaves_the_old_file(tmp_path):
+    def clips():
+        yield flat([(9, 9, 9)])
+        raise RuntimeError
+
+    path = tmp_path / "walk.mp4"
+    path.write_text("old")
+    with pytest.raises(RuntimeError):
+        write_mp4(path, clips(), 16)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.support.checkpoints import tiny_engine, tiny_world
+from worldengine.camera import Camera, make_pose
+from worldengine.geometry.cloud import Cloud
+from worldengine.models.magicworld import remembered
+from worldengine.models.magicworld.guide import point_cloud_video
+from worldengine.models.magicworld.retrieval import CAPACITY, History, LatentFrames
+from worldengine.models.wan import prompts
+from worldengine.models.wan.encoders import open_encoders
+
+CPU = torch.device("cpu")
+CAMERA = Camera.centred(128, 64)
+PHOTO = np.random.default_rng(0).integers(0, 256, (64, 128, 3), np.uint8)
+WALL = np.full((64, 128), 4, np.float32)
+
+
+def labelled(step, frames):
+    labels = np.arange(frames) + 100 * step
+    return LatentFrames(np.ones((frames, 16, 1, 1)), labels, labels)
+
+
+def test_the_papers_cache_pins_the_photo_and_keeps_the_latest_frames():
+    history = History()
+    for step in range(1, 5):
+        history = history.plus(labelled(-step, 1), labelled(step, 9), "paper")
+    expected = [-100, 205, 206, 207, *range(300, 308), *range(400, 408)]
+    assert history.poses.tolist() == expected
+    assert len(expected) == CAPACITY
+
+
+@pytest.mark.parametrize(
+    "pose", [make_pose(yaw_deg=180), make_pose((0, 0, 4)), make_pose((9e4, 0, 0))]
+)
+def test_the_guide_is_grey_where_no_point_is_in_view(pose):
+    frames, holes = point_cloud_video(PHOTO, WALL, CAMERA, np.stack([np.eye(4), pose]), CPU)
+    assert np.array_equal(frames[0], PHOTO)
+    assert (frames[1] == 127).all()
+    assert holes[1].all()
+
+
+def test_the_pull_acts_on_remembered_parts_alone():
+    cloud, vae = Cloud.of_photo(PHOTO, WALL, CAMERA), open_encoders(tiny_engine().runtime).vae
+    poses = np.stack([make_pose(yaw_deg=40)] * 13)
+    clean = torch.randn(1, 16, 3, 8, 16)
+    moved = (remembered.Pull(cloud, CAMERA, poses, 3, vae, CPU)(clean) != clean).any(1)[0]
+    assert moved[:, 3:5, :4].all()
+    assert not moved[:, :, 9:].any()
+
+    grey = np.full_like(PHOTO, 127)
+    known = cloud.render(poses[0], CAMERA)
+    pulled = remembered.pulled_picture(cloud, CAMERA, poses[0], grey)
+    assert (pulled[known.trust == 0] == 127).all()
+    error = [np.abs(x.astype(int) - known.colour)[known.seen].mean() for x in (pulled, grey)]
+    assert error[0] < 0.6 * error[1]
+
+
+def test_prompts_are_cleaned_as_the_causal_models_were():
+    assert prompts.cleaned("  cafÃ© &amp;amp;\n\tbar ") == "café & bar"
+
+
+def test_a_prompt_is_encoded_once_even_across_engines(tmp_path):
+    first = open_encoders(tiny_engine(cache=tmp_path).runtime).prompt("rain", 12)
+    again = open_encoders(tiny_engine(cache=tmp_path).runtime).prompt
+    again.network = None
+    assert torch.equal(again("rain", 12), first)
+    assert len(first) == len("rain") + 1
+
+
+def test_the_prompt_cache_is_bounded_and_may_be_damaged_or_unwritable(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_CACHED", 3)
+    encode = open_encoders(tiny_engine(cache=tmp_path).runtime).prompt
+    features = [encode(letter, 12) for letter in "abcde"]
+    kept = list((tmp_path / "prompts").iterdir())
+    assert len(kept) == 3
+    for path in kept:
+        path.write_bytes(path.read_bytes()[:50])
+    assert torch.equal(encode("e", 12), features[-1])
+    unwritable = open_encoders(tiny_engine(cache=kept[0]).runtime).prompt
+    assert torch.equal(unwritable("a", 12), features[0])
+
+
+@pytest.mark.parametrize(
+    "prompt", ["x" * 4000, "\ud83d", "</s>\0<pad>"], ids=["long", "half", "odd"]
+)
+def test_any_text_is_a_prompt(prompt):
+    for model in ("magicworld-base", "magicworld-fast"):
+        world = tiny_world(tiny_engine(model), prompt=prompt, steps=1)
+        assert world.step("w").frames.std() > 0
+        assert world.snapshot()

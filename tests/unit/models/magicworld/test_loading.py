@@ -1,0 +1,279 @@
+"""Weights by name, from a folder and from a hub, and what is said when they are wrong."""
+
+import errno
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+from types import SimpleNamespace
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import FROZEN, PATHS, WAN_CAMERA, tiny_engine, tiny_weights
+from worldengine import family as registry
+from worldengine.errors import CheckpointMismatch, DiskFull, InvalidInput, ModelUnavailable
+from worldengine.models.magicworld import inventory
+from worldengine.models.magicworld.transformer import load_dit, save_dit
+from worldengine.runtime import hub, probe
+
+TOKENIZER = f"{FROZEN}/google/umt5-xxl/tokenizer.json"
+CONFIG = str(Path(PATHS["magicworld"]).with_name("config.json"))
+
+
+@pytest.fixture
+def weights(tmp_path):
+    return shutil.copytree(tiny_weights(), tmp_path / "weights")
+
+
+def identity(model, **options):
+    return tiny_engine(model, **options).load().generator.identity
+
+
+def edit(path, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+
+
+@pytest.mark.parametrize("path", [PATHS["magicworld"], PATHS["clip"], CONFIG, TOKENIZER])
+def test_a_missing_file_is_named_with_where_to_put_it(weights, path):
+    (weights / path).unlink()
+    with pytest.raises(ModelUnavailable, match=f"not in {weights}. Copy .* into {weights}/"):
+        identity("magicworld", weights=weights)
+
+
+@pytest.mark.parametrize("share", [0, 0.01, 0.9])
+@pytest.mark.parametrize("part", ["magicworld", "magicworld-fast", "wan-vae", "umt5", "tokenizer"])
+def test_a_truncated_file_is_named(weights, part, share):
+    path = weights / PATHS.get(part, TOKENIZER)
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(CheckpointMismatch, match=f"{path} is truncated"):
+        identity(part if part in registry.MODELS else "wan-camera", weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda t: t.pop("blocks.1.ffn.2.bias"), "blocks.1.ffn.2.bias is missing"),
+        (lambda t: t.pop("patch_embedding.weight"), "patch_embedding.weight is missing"),
+        (
+            lambda t: [t.pop(n) for n in list(t) if "blocks.1." in n],
+            "blocks.1.modulation is missing",
+        ),
+        (lambda t: t.update(extra=torch.ones(1)), "extra is unexpected"),
+        (lambda t: t.update({"head.head.bias": torch.ones(3)}), "head.head.bias is [3], not [64]"),
+        (lambda t: t.update({"head.head.bias": torch.ones(64).char()}), "not floating point"),
+    ],
+)
+def test_wrong_tensors_are_named_by_the_loader_and_the_inventory(weights, change, said):
+    edit(weights / PATHS["magicworld"], change)
+    engine = tiny_engine("magicworld", weights=weights)
+    with pytest.raises(CheckpointMismatch) as refusal:
+        engine.load()
+    assert said in str(refusal.value)
+    report = inventory.differences(engine.spec(), engine.runtime)
+    assert said in report.pop("MagicWorld")[0]
+    assert report == {"Wan VAE": [], "CLIP": [], "umT5": []}
+
+
+def test_one_models_file_does_not_pass_for_anothers(weights):
+    shutil.copy(weights / PATHS["magicworld-base"], weights / PATHS["magicworld"])
+    with pytest.raises(CheckpointMismatch, match="history_patch_embedding"):
+        identity("magicworld", weights=weights)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_code_in_a_checkpoint_is_never_run(weights):
+    torch.save({"generator": Trap(weights / "ran")}, weights / PATHS["magicworld-fast"])
+    with pytest.raises(CheckpointMismatch, match="could run code"):
+        identity("magicworld-fast", weights=weights)
+    assert not (weights / "ran").exists()
+
+
+def test_identity_follows_the_values_and_not_the_place(weights):
+    assert identity("magicworld", weights=weights) == identity("magicworld")
+    edit(weights / PATHS["magicworld"], lambda t: t["blocks.1.ffn.0.weight"][40, 7].add_(1e-3))
+    assert identity("magicworld", weights=weights) != identity("magicworld")
+
+
+@pytest.mark.parametrize(
+    ("part", "model"),
+    [
+        *((name, name) for name in PATHS if "magic" in name),
+        ("wan-fun-control-camera", "wan-camera"),
+    ],
+)
+def test_a_folder_runs_as_the_model_that_it_holds(part, model):
+    folder = (tiny_weights() / PATHS[part]).parent
+    spec = registry.resolve(str(folder))
+    assert (spec.name, spec.licence) == (folder.name, registry.MODELS[model].licence)
+    assert identity(folder) == identity(model)
+
+
+def test_a_whole_repository_needs_nothing_else(weights):
+    shutil.copytree(weights / FROZEN, weights / WAN_CAMERA, dirs_exist_ok=True)
+    shutil.rmtree(weights / FROZEN)
+    assert identity(weights / WAN_CAMERA, weights=None) == identity("wan-camera")
+    assert identity("wan-camera", weights=weights) == identity("wan-camera")
+
+
+def test_what_is_saved_loads_and_shards_are_joined(tmp_path):
+    engine = tiny_engine("magicworld")
+    save_dit(load_dit(engine.spec(), engine.runtime), tmp_path, "magicworld")
+    assert identity(tmp_path) == identity("magicworld")
+    whole = next(tmp_path.glob("*.safetensors"))
+    tensors = list(load_file(whole).items())
+    for shard in range(2):
+        save_file(dict(tensors[shard::2]), tmp_path / f"part-{shard}.safetensors")
+    whole.unlink()
+    assert identity(tmp_path) == identity("magicworld")
+
+
+def test_a_wrong_folder_or_device_is_explained(tmp_path):
+    with pytest.raises(ModelUnavailable, match="holds no weights"):
+        registry.resolve(tmp_path)
+    with pytest.raises(InvalidInput, match="no model"):
+        registry.resolve(tmp_path / "absent")
+    with pytest.raises(InvalidInput, match="'cuda:99' cannot be used"):
+        identity("magicworld", device="cuda:99")
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the tiny weights as the hub would."""
+
+    commit = "1" * 40
+
+    def do_GET(self):
+        self.server.requests += 1
+        words = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
+        folder, body = tiny_weights().joinpath(*words[:2]), b""
+        if self.server.status == 200 and words[2] == "resolve":
+            body = folder.joinpath(*words[4:]).read_bytes()
+        elif self.server.status == 200:
+            files = [
+                {"type": "file", "path": str(p.relative_to(folder)), "size": p.stat().st_size}
+                | {"oid": hashlib.sha1(p.read_bytes()).hexdigest()}
+                for p in folder.rglob("*")
+                if p.is_file()
+            ]
+            about = {"id": "/".join(words[:2]), "sha": self.commit}
+            body = json.dumps(files if words[2] == "tree" else about).encode()
+        self.send_response(self.server.status)
+        self.send_header("X-Repo-Commit", self.commit)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.status, server.requests = 200, 0
+        url = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_download_tells_size_licence_and_progress_and_happens_once(served):
+    told = {}
+
+    def progress(what, done, total):
+        told[what] = done, total
+
+    assert identity("magicworld-fast", weights=None, progress=progress) == identity(
+        "magicworld-fast"
+    )
+    assert "Downloading MagicWorld-Fast (0.0 GB, CC BY-NC-SA 4.0 (non-commercial))" in told
+    assert "Loading magicworld-fast" in told
+    assert all(done == total > 0 for done, total in told.values())
+    served.requests = 0
+    identity("magicworld-fast", weights=None)
+    assert served.requests == 0
+
+
+def test_the_inventory_downloads_what_a_model_lacks(served):
+    engine = tiny_engine("wan-camera", weights=None, turbo=["tiny-vae"])
+    assert all(inventory.differences(engine.spec(), engine.runtime).values())
+    inventory.download(engine.spec(), engine.runtime)
+    assert list(inventory.differences(engine.spec(), engine.runtime).values()) == [[]] * 5
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_refused_download_is_one_line(served, status):
+    served.status = status
+    with pytest.raises(ModelUnavailable, match=rf"^[^\n]*refused it \(HTTP {status}\)[^\n]*$"):
+        identity("magicworld", weights=None)
+
+
+def test_a_full_disk_is_reported_before_and_during_a_download(served, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(hub, "hf_hub_download", fail)
+    with pytest.raises(DiskFull, match="too little for the download"):
+        identity("magicworld", weights=None)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(DiskFull, match="too little for its"):
+        identity("magicworld", weights=None)
+
+
+@pytest.mark.parametrize(
+    ("card", "torch_version", "device", "why"),
+    [
+        ((23e9, 8), "2.13.0", None, "room for both"),
+        ((80e9, 9), "2.13.0+cu130", "cuda:1", "room for both"),
+        ((20e9, 8), "2.13.0", None, "has 20 GB, and 2 large models need 23 GB"),
+        ((80e9, 9), "2.13.0", "cpu", "device is cpu"),
+        ((80e9, 9), "2.13.0+cpu", None, "CPU build"),
+        ((16e9, 8), "2.13.0", None, "has 16 GB"),
+        ((32e9, 7), "2.13.0", None, "no bfloat16"),
+        (None, "2.13.0", None, "no CUDA GPU"),
+    ],
+)
+def test_the_default_models_follow_the_card(card, torch_version, device, why, monkeypatch):
+    monkeypatch.setattr(probe, "describe", lambda _: card)
+    monkeypatch.setattr(probe, "version", lambda _: torch_version)
+    specs, reason = registry.default_models(device)
+    large = ["magicworld"] * ("both" in why) + ["magicworld-fast"] * ("both" in why or "23" in why)
+    assert [spec.name for spec in specs] == [*large, "preview"]
+    assert why in reason
+
+
+def test_the_registry_loads_no_torch():
+    code = (
+        "import sys; from worldengine import family as registry; "
+        "registry.default_models(); registry.resolve(sys.argv[1]); sys.exit('torch' in sys.modules)"
+    )
+    folder = (tiny_weights() / PATHS["magicworld"]).parent
+    subprocess.run([sys.executable, "-c", code, folder], check=True)

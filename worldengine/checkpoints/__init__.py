@@ -1,1 +1,0 @@
-"""Finding, checking and loading weights. `catalogue` and `hub` load no torch."""

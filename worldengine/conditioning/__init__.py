@@ -1,1 +1,0 @@
-"""What the networks are told besides noise: rays, the guide and history."""

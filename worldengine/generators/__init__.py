@@ -1,1 +1,0 @@
-"""The ways to make the next frames, each behind the interface in `base`."""

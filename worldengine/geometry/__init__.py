@@ -1,0 +1,1 @@
+"""A world's point cloud, how it is drawn and grown, and depth estimation."""

@@ -1,0 +1,65 @@
+"""Choosing a model's depth source. Torch loads only if a network is chosen."""
+
+import logging
+from pathlib import Path
+
+from worldengine.errors import InvalidInput, ModelUnavailable
+from worldengine.family import ModelSpec
+from worldengine.geometry.depth.base import DepthSource
+from worldengine.geometry.depth.layout import LayoutDepth
+from worldengine.runtime.context import Runtime
+from worldengine.runtime.files import APACHE, Files
+
+log = logging.getLogger(__name__)
+
+_FILES = ("model.safetensors", "config.json")
+NETWORKS = {
+    "depth-pro": Files("Depth Pro", "apple/DepthPro-hf", _FILES, "Apple's own terms"),
+    "depth-anything": Files(
+        "Depth Anything", "depth-anything/Depth-Anything-V2-Small-hf", _FILES, APACHE
+    ),
+}
+_USUAL = "depth-anything"
+
+
+def open_depth_source(spec: ModelSpec, runtime: Runtime) -> DepthSource:
+    """The operator's choice, else the one that the weights depend on, else the best at hand."""
+    if required := runtime.options.depth_model or spec.depth_model:
+        return _open(required, runtime)
+    return runtime.shared(("depth", None), lambda: _best_at_hand(runtime))
+
+
+def depth_files(spec: ModelSpec, runtime: Runtime) -> Files | None:
+    """What `open_depth_source` would download."""
+    return NETWORKS.get(runtime.options.depth_model or spec.depth_model or _USUAL)
+
+
+def _best_at_hand(runtime: Runtime) -> DepthSource:
+    from worldengine.runtime.hub import fetch
+
+    try:
+        fetch(NETWORKS[_USUAL], runtime)
+    except ModelUnavailable as error:
+        log.info("Depth comes from the photo's layout. %s", error)
+        return LayoutDepth()
+    return _open(_USUAL, runtime)
+
+
+def _open(choice: str, runtime: Runtime) -> DepthSource:
+    if choice == LayoutDepth.name:
+        return LayoutDepth()
+    if choice not in NETWORKS and not Path(choice).is_dir():
+        raise InvalidInput(
+            f"There is no depth model {choice!r}. Choose {', '.join(NETWORKS)}, layout or a folder."
+        )
+
+    def build() -> DepthSource:
+        from worldengine.runtime.hub import fetch
+
+        folder = fetch(NETWORKS[choice], runtime) if choice in NETWORKS else Path(choice)
+
+        from worldengine.geometry.depth.networks import load
+
+        return load(folder, runtime)
+
+    return runtime.shared(("depth", choice), build)

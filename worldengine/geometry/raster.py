@@ -1,0 +1,298 @@
+"""Draws a patch as a connected, textured surface, in as few triangles as the view needs.
+
+One file, because Numba's cache notices changes only in the file of the function that is called.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worldengine.arrays import Depth, Pixels
+from worldengine.geometry.canvas import Canvas, inner, kernel
+
+TILE = 16
+
+_NODES = 85  # of a tile's quadtree, sides 16 to 2; the children of node n are 4n + 1 ... 4n + 4
+_EMPTY, _TORN = -1.0, 1e9
+_EDGE_RATIO = 1.04
+"""Neighbouring points whose depths differ by more than this may lie on different things."""
+_AHEAD = 0.02
+"""The least share of its old depth at which a point is drawn."""
+_SIGHT_LINE_RAD = 0.03
+"""What was seen from here hides anything later that lies this close to the line of sight."""
+
+FADE_FROM, FADE_TO = 4.0, 7.0
+"""A surface fades as it comes this many times nearer than it was when seen: it is a blur."""
+
+_STRAY_PX = 0.8
+"""A bound on how far a merged square may be from its points; it is seldom reached."""
+_OVERLAP_PX = 0.25
+"""Triangles grow by this much, so that few cracks open between large and small ones."""
+
+_SAME_SURFACE = 1.05
+"""A later patch must be this much nearer than an earlier one to hide it."""
+_GAP_HANDICAP = 1 / 1.3
+"""Any real surface near a gap's far side is shown in its place."""
+
+Vertex = tuple[float, float, float, float, float, float, float]
+X, Y, Q, W, U, V, NEARING = range(7)
+"""Screen position; old depth / new depth; new `w`; texture position; old / new distance."""
+
+Slopes = tuple[float, float, float]
+"""A value that is linear on the screen: at the first vertex, per column, per row."""
+
+
+@kernel
+def measure_tiles(w_NSS: Depth) -> tuple[Depth, Depth]:
+    """The range of `w` in each tile, and each quadtree node's distance from two flat triangles."""
+    ranges = np.zeros((len(w_NSS), 2), np.float32)
+    errors = np.zeros((len(w_NSS), _NODES), np.float32)
+    for tile, w in enumerate(w_NSS):
+        nearest = w.max()
+        ranges[tile, 0], ranges[tile, 1] = np.where(w > 0, w, nearest).min(), nearest
+        for node in range(_NODES - 1, -1, -1):
+            x, y, side = _square(node)
+            half = side // 2
+            a, b, c, d = w[y, x], w[y, x + side], w[y + side, x], w[y + side, x + side]
+            top, left, centre = w[y, x + half], w[y + half, x], w[y + half, x + half]
+            right, bottom = w[y + half, x + side], w[y + side, x + half]
+            error = 0.5 * max(
+                abs(a + b - 2 * top),
+                abs(a + c - 2 * left),
+                abs(b + d - 2 * right),
+                abs(c + d - 2 * bottom),
+                abs(b + c - 2 * centre),
+            )
+            if side == 2:
+                torn = min(a, b, c, d, top, left, centre, right, bottom) == 0
+                errors[tile, node] = _EMPTY if centre == 0 else _TORN if torn else error
+            else:
+                children = errors[tile, 4 * node + 1 : 4 * node + 5]
+                worst, torn = children.max(), children.min() < 0
+                errors[tile, node] = _EMPTY if worst < 0 else _TORN if torn else error + worst
+    return ranges, errors
+
+
+@kernel
+def draw_patch(
+    canvas: Canvas,
+    owner: int,
+    corners_N2: NDArray[np.int32],
+    colour_NSS3: Pixels,
+    w_NSS: Depth,
+    ranges_N2: Depth,
+    errors: Depth,
+    warp_54: NDArray[np.float64],
+    baseline_m: float,
+    focal_px: float,
+    bridge_gaps: bool,
+) -> None:
+    """`warp_54` is described at `_vertex`. Draw older patches first: they outrank later ones."""
+    height, width = canvas.w.shape
+    guard = _SIGHT_LINE_RAD / max(baseline_m, 1e-9)
+    max_nearing = np.inf if bridge_gaps else FADE_TO
+    stack = np.empty(16, np.int64)
+    for tile in range(len(corners_N2)):
+        x0, y0 = corners_N2[tile, 0], corners_N2[tile, 1]
+        if not _in_view(warp_54, x0, y0, ranges_N2[tile, 0], ranges_N2[tile, 1], width, height):
+            continue
+        w, texture = w_NSS[tile], colour_NSS3[tile]
+        stack[0], depth = 0, 1
+        while depth:
+            depth -= 1
+            node = stack[depth]
+            error = errors[tile, node] if node < _NODES else 0.0
+            if error < 0:
+                continue
+            x, y, side = _square(node)
+            old = w[y, x], w[y, x + side], w[y + side, x], w[y + side, x + side]
+            edge = side == 1 and max(old) > min(old) * _EDGE_RATIO
+            # When the near side of an edge passes the camera, the gap behind it is still in view.
+            limit = _nearest_ahead(warp_54, x0 + x, y0 + y) if edge else np.inf
+            limit = max(limit, min(old))
+            a = _vertex(warp_54, x0, y0, x, y, min(old[0], limit))
+            b = _vertex(warp_54, x0, y0, x + side, y, min(old[1], limit))
+            c = _vertex(warp_54, x0, y0, x, y + side, min(old[2], limit))
+            d = _vertex(warp_54, x0, y0, x + side, y + side, min(old[3], limit))
+            usable = min(a[Q], b[Q], c[Q], d[Q]) > 0
+            q = max(a[Q], b[Q], c[Q], d[Q])
+            extent_px = max(abs(a[X] - d[X]), abs(a[Y] - d[Y]), abs(b[X] - c[X]), abs(b[Y] - c[Y]))
+            strays = error * max(baseline_m, 0.1) * focal_px * q * max(q, 1.0) > _STRAY_PX
+            if side > 1 and (not usable or (strays and extent_px > 1.5)):
+                if q > 0 or error > min(old) * (_EDGE_RATIO - 1):
+                    for child in range(4):
+                        stack[depth + child] = 4 * node + 1 + child
+                    depth += 4
+            elif usable and min(a[NEARING], b[NEARING], c[NEARING], d[NEARING]) < max_nearing:
+                gap = edge and extent_px > 1 + 2 * min(a[Q], b[Q], c[Q], d[Q]) * warp_54[4, 3]
+                if bridge_gaps or not gap:
+                    _triangle(canvas, owner, guard, texture, a, b, c, gap)
+                    _triangle(canvas, owner, guard, texture, d, c, b, gap)
+
+
+@inner
+def _nearest_ahead(warp: NDArray[np.float64], x: float, y: float) -> float:
+    """The largest `w` at which a pixel of the patch is still in front of the camera."""
+    return (2 * _AHEAD - _apply(warp, x, y, 0.0)[2]) / warp[2, 3] if warp[2, 3] < 0 else np.inf
+
+
+@inner
+def _in_view(
+    warp: NDArray[np.float64], x0: int, y0: int, far: float, near: float, width: int, height: int
+) -> bool:
+    """False if the tile's bounding volume lies wholly beyond one side of the view."""
+    inside = 0
+    for corner in range(8):
+        x, y, z = _apply(
+            warp,
+            x0 + TILE * (corner & 1),
+            y0 + TILE * (corner >> 1 & 1),
+            near if corner & 4 else far,
+        )
+        inside |= (x > -z) | (x < width * z) << 1 | (y > -z) << 2 | (y < height * z) << 3
+    return inside == 15
+
+
+@inner
+def _apply(m: NDArray[np.float64], x: float, y: float, w: float) -> tuple[float, float, float]:
+    return (
+        m[0, 0] * x + m[0, 1] * y + m[0, 2] + m[0, 3] * w,
+        m[1, 0] * x + m[1, 1] * y + m[1, 2] + m[1, 3] * w,
+        m[2, 0] * x + m[2, 1] * y + m[2, 2] + m[2, 3] * w,
+    )
+
+
+@inner
+def _vertex(warp: NDArray[np.float64], x0: int, y0: int, u: int, v: int, w: float) -> Vertex:
+    """A point on the screen; q = 0 if it is missing or behind the camera.
+
+    Rows 0-2 of `warp` take (column, row, 1, w) to homogeneous screen pixels. Row 3 is the old
+    (1/fx, 1/fy, cx, cy) and row 4 the new camera's position in the old one, then the zoom.
+    """
+    x, y, z = _apply(warp, x0 + u, y0 + v, w)
+    if w == 0 or z < _AHEAD:
+        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    rx, ry = (x0 + u - warp[3, 2]) * warp[3, 0], (y0 + v - warp[3, 3]) * warp[3, 1]
+    dx, dy, dz = rx - warp[4, 0] * w, ry - warp[4, 1] * w, 1 - warp[4, 2] * w
+    nearing = np.sqrt((rx * rx + ry * ry + 1) / (dx * dx + dy * dy + dz * dz))
+    return x / z, y / z, 1 / z, w / z, float(u), float(v), nearing
+
+
+@inner
+def _triangle(
+    canvas: Canvas,
+    owner: int,
+    guard: float,
+    texture: Pixels,
+    a: Vertex,
+    b: Vertex,
+    c: Vertex,
+    gap: bool,
+) -> None:
+    """No later patch with a `w` below `guard` may hide what this draws."""
+    colour, w_HW, clarity_HW, gap_HW, bar_HW, owner_HW = canvas
+    height, width = w_HW.shape
+    left = max(np.ceil(min(a[X], b[X], c[X]) - _OVERLAP_PX), 0.0)
+    right = min(np.floor(max(a[X], b[X], c[X]) + _OVERLAP_PX), width - 1.0)
+    top = max(np.ceil(min(a[Y], b[Y], c[Y]) - _OVERLAP_PX), 0.0)
+    bottom = min(np.floor(max(a[Y], b[Y], c[Y]) + _OVERLAP_PX), height - 1.0)
+    area = (b[X] - a[X]) * (c[Y] - a[Y]) - (c[X] - a[X]) * (b[Y] - a[Y])
+    if left > right or top > bottom or area <= 1e-9:  # a negative area is the surface's back
+        return
+
+    # Each vertex's weight is linear on the screen, and so is all that follows from them.
+    kb = 0.0, (c[Y] - a[Y]) / area, (a[X] - c[X]) / area
+    kc = 0.0, (a[Y] - b[Y]) / area, (b[X] - a[X]) / area
+    edges = _edge(_slopes(kb, kc, 1.0, 0.0, 0.0)), _edge(kb), _edge(kc)
+    x0, y0 = a[X], a[Y]
+    if gap:
+        a = b = c = a if a[W] <= min(b[W], c[W]) else b if b[W] <= c[W] else c
+    w_far, w_near = min(a[W], b[W], c[W]), max(a[W], b[W], c[W])
+    ws, qs = _slopes(kb, kc, a[W], b[W], c[W]), _slopes(kb, kc, a[Q], b[Q], c[Q])
+    us = _slopes(kb, kc, a[U] * a[Q], b[U] * b[Q], c[U] * c[Q])
+    vs = _slopes(kb, kc, a[V] * a[Q], b[V] * b[Q], c[V] * c[Q])
+    nearing = _slopes(kb, kc, a[NEARING], b[NEARING], c[NEARING])
+    handicap = _GAP_HANDICAP if gap else 1.0
+
+    for row in range(np.uint64(top), np.uint64(bottom + 1)):
+        dy = row - y0
+        first, last = left, right
+        for at_first, per_row, side in edges:
+            crossing = x0 + at_first + per_row * dy
+            first = max(first, np.ceil(crossing)) if side > 0 else first
+            last = min(last, np.floor(crossing)) if side < 0 else last
+        if first > last:
+            continue
+        for column in range(np.uint64(first), np.uint64(last + 1)):
+            dx = column - x0
+            w = min(max(_at(ws, dx, dy), w_far), w_near)
+            if owner_HW[row, column] != owner:
+                rival = bar_HW[row, column]
+            else:
+                rival = w_HW[row, column] * (_GAP_HANDICAP if gap_HW[row, column] else 1.0)
+            if w * handicap <= rival:
+                continue
+            scale = 256 / _at(qs, dx, dy)
+            _sample(texture, _at(us, dx, dy) * scale, _at(vs, dx, dy) * scale, colour, row, column)
+            clarity = (FADE_TO - _at(nearing, dx, dy)) * (1 / (FADE_TO - FADE_FROM))
+            trusted = clarity > 0.5 and not gap
+            bar_HW[row, column] = max(w * _SAME_SURFACE, guard) if trusted else 0.9 * w * handicap
+            w_HW[row, column], clarity_HW[row, column] = w, min(max(clarity, 0.0), 1.0)
+            gap_HW[row, column], owner_HW[row, column] = gap, owner
+
+
+@inner
+def _slopes(kb: Slopes, kc: Slopes, a: float, b: float, c: float) -> Slopes:
+    return a, kb[1] * (b - a) + kc[1] * (c - a), kb[2] * (b - a) + kc[2] * (c - a)
+
+
+@inner
+def _at(slopes: Slopes, dx: float, dy: float) -> float:
+    return slopes[0] + slopes[2] * dy + slopes[1] * dx
+
+
+@inner
+def _edge(weight: Slopes) -> tuple[float, float, float]:
+    """Where a weight crosses zero on the first vertex's row, per row, and which side is inside."""
+    at_first, per_column, per_row = weight
+    if abs(per_column) < 1e-12:  # a level edge, which the range of rows already respects
+        return 0.0, 0.0, 0.0
+    grown = at_first + _OVERLAP_PX * (abs(per_column) + abs(per_row))
+    return -grown / per_column, -per_row / per_column, per_column
+
+
+@inner
+def _sample(texture: Pixels, u: float, v: float, colour: Pixels, row: int, column: int) -> None:
+    """Bilinear, at a position in 256ths of a texel."""
+    end = (len(texture) - 1) * 256 - 1
+    x, y = min(max(int(u + 0.5), 0), end), min(max(int(v + 0.5), 0), end)
+    i, j, s, t = y >> 8, x >> 8, x & 255, y & 255
+    upper = _texel(texture, i, j) * (256 - s) + _texel(texture, i, j + 1) * s
+    lower = _texel(texture, i + 1, j) * (256 - s) + _texel(texture, i + 1, j + 1) * s
+    mixed = (upper >> 4 & 0xFFF00FFF00FFF) * (256 - t) + (lower >> 4 & 0xFFF00FFF00FFF) * t
+    for k in range(3):
+        colour[row, column, k] = (mixed + 0x8000080000800) >> (20 * k + 12)
+
+
+@inner
+def _texel(texture: Pixels, i: int, j: int) -> int:
+    """Three channels 20 bits apart, so that one multiplication weighs them all."""
+    rgb = texture[np.uint64(i), np.uint64(j)]
+    return int(np.int64(rgb[0]) | np.int64(rgb[1]) << 20 | np.int64(rgb[2]) << 40)
+
+
+@inner
+def _square(node: int) -> tuple[int, int, int]:
+    return _SQUARES[node, 0], _SQUARES[node, 1], _SQUARES[node, 2]
+
+
+def _quadtree() -> NDArray[np.int64]:
+    """Column, row and side of every node, down to single cells."""
+    squares = [(0, 0, TILE)]
+    for node in range(_NODES):
+        x, y, side = squares[node]
+        half = side // 2
+        squares += [(x + dx, y + dy, half) for dy in (0, half) for dx in (0, half)]
+    return np.array(squares)
+
+
+_SQUARES = _quadtree()

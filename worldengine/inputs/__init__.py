@@ -1,1 +1,0 @@
-"""Files that people bring: photos, depth maps, camera paths and posed clips."""

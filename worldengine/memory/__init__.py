@@ -1,1 +1,0 @@
-"""What a world remembers: one bounded cloud, and how it is drawn, grown and asked."""

@@ -1,0 +1,1 @@
+"""One folder for each model family, and `wan`, the networks that they share."""

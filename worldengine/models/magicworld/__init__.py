@@ -1,0 +1,1 @@
+"""MagicWorld: Wan with camera control, a point-cloud guide and retrieved history."""

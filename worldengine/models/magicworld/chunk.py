@@ -1,0 +1,172 @@
+"""Generation chunk by chunk: each step denoises all its frames together, from the last picture.
+
+With geometry, the network also sees that picture's point cloud from every pose of the step, and
+three latent frames retrieved from earlier steps.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worldengine.arrays import Floats, Pixels
+from worldengine.camera import Camera
+from worldengine.family import ModelSpec, StepInput, StepOutput, Work
+from worldengine.geometry.queries import overlap
+from worldengine.models.magicworld import remembered
+from worldengine.models.magicworld.diffusion import DiffusionGenerator, Networks
+from worldengine.models.magicworld.guide import guide_channels, point_cloud_video
+from worldengine.models.magicworld.retrieval import History, LatentFrames
+from worldengine.models.wan.dit import Conditioning
+from worldengine.models.wan.pixels import to_frames, to_video
+from worldengine.models.wan.prompts import NEGATIVE_PROMPT
+from worldengine.models.wan.rays import FRAMES_PER_LATENT, latent_poses, packed_rays, relative
+from worldengine.models.wan.sampling import (
+    StepCache,
+    Velocity,
+    chunk_sigmas,
+    draw_noise,
+    sample_guided,
+)
+from worldengine.settings import Settings
+from worldengine.snapshot import Snapshot
+
+STEPS = 20
+GUIDANCE = 6.0
+
+_THUMBNAIL_STRIDE = 4
+
+
+class ChunkGenerator(DiffusionGenerator):
+    approximations = DiffusionGenerator.approximations | {"step-cache"}
+    warm_up_steps = 2
+
+    def __init__(self, spec: ModelSpec, networks: Networks):
+        super().__init__(spec, networks)
+        # A world is on the device only during a step, which holds about this much between passes.
+        self.world_bytes = 2500 * spec.width * spec.height
+
+    def rollout(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> "ChunkRollout":
+        return ChunkRollout(self, camera, settings, History.restore(snapshot))
+
+
+class ChunkRollout:
+    def __init__(self, model: ChunkGenerator, camera: Camera, settings: Settings, history: History):
+        self._model, self._camera, self._settings = model, camera, settings
+        self._history = history
+        self._guidance = GUIDANCE if settings.guidance is None else settings.guidance
+
+    def step(self, request: StepInput) -> Work[StepOutput]:
+        model, settings = self._model, self._settings
+        timings: dict[str, float] = {}
+        stage, steps = partial(model.accelerator.stage, timings=timings), settings.steps or STEPS
+        with stage("guide"):
+            start = model.encoders.start(request.frame)
+            guide, guide_picture = self._guide(request, start)
+        with stage("condition"):
+            start_FCHW = _by_frame(start)
+            retrieved = self._retrieve(request, start_FCHW[0])
+            given = self._condition(request, guide, retrieved)
+            shape = model.latent_shape(guide.shape[2])
+            noise = next(draw_noise(shape, settings.seed, request.number, guide.device))
+        velocity: Velocity = partial(model.dit, given=given)
+        if "step-cache" in model.accelerator.turbo:
+            velocity = StepCache(model.dit, given, steps)
+        sampler = sample_guided(velocity, noise, chunk_sigmas(steps), self._guidance)
+        latents = yield from model.iterate(sampler, steps, timings)
+        yield
+        with stage("decode"):
+            frames = to_frames(model.encoders.codec.decode(latents, {}))
+
+        history = self._history
+        if model.spec.geometry and settings.history != "none":
+            history = history.plus(
+                LatentFrames(
+                    start_FCHW, request.poses[:1].copy(), _thumbnails(request.frame[None])
+                ),
+                LatentFrames(
+                    _by_frame(latents), latent_poses(request.poses).copy(), _thumbnails(frames)
+                ),
+                settings.history_policy,
+            )
+
+        def accept() -> None:
+            self._history = history
+
+        shown = tuple(entry.thumbnails[0] for entry in retrieved)
+        return StepOutput(frames[1:], accept, guide=guide_picture, history=shown, timings=timings)
+
+    def snapshot(self) -> Snapshot:
+        return self._history.snapshot()
+
+    def close(self) -> None:
+        self._model.rollouts.discard(self)
+
+    def _guide(self, request: StepInput, start: Tensor) -> tuple[Tensor, Pixels | None]:
+        """The guide channels, and the point-cloud video's last frame if there is one."""
+        model, camera, poses = self._model, self._camera, request.poses
+        frames = len(latent_poses(poses))
+        if not model.spec.geometry:
+            return guide_channels(start, frames), None
+        if not self._settings.guide:
+            return guide_channels(start, frames, start.new_zeros(model.latent_shape(frames))), None
+        if self._settings.memory:
+            video = torch.from_numpy(
+                remembered.guide_frames(request.cloud, camera, poses, request.frame)
+            )
+        else:
+            video, _ = point_cloud_video(request.frame, request.depth, camera, poses, start.device)
+        latents = model.encoders.codec.encode(to_video(video, start.device))
+        return guide_channels(start, frames, latents), video[-1].cpu().numpy().copy()
+
+    def _retrieve(self, request: StepInput, start_CHW: Floats) -> list[LatentFrames]:
+        history, settings = self._history, self._settings
+        if not history.entries:
+            return []
+        if settings.history == "random":
+            chance = np.random.default_rng([settings.seed, request.number, 1])
+            return history.best(chance.random(len(history.poses)))
+        scores = history.similarity(start_CHW)
+        if settings.memory:  # the view that the step ends on; similarity only breaks ties
+            shared = overlap(request.cloud, self._camera, request.poses[-1], history.poses)
+            scores = shared + 1e-3 * scores
+        return history.best(scores)
+
+    def _condition(
+        self, request: StepInput, guide: Tensor, retrieved: list[LatentFrames]
+    ) -> Conditioning:
+        model, camera, device = self._model, self._camera, guide.device
+        dit, poses = model.dit, relative(request.poses, request.poses[0])
+        prompts = [request.prompt, NEGATIVE_PROMPT] if self._guidance > 1 else [request.prompt]
+        history = None
+        if retrieved:
+            latents_FCHW = np.concatenate([entry.latents_FCHW for entry in retrieved])
+            history = torch.from_numpy(latents_FCHW).to(device).transpose(0, 1)[None]
+
+        # Always a tensor, so that the setting needs no compilation of its own.
+        patches = model.grid[0] * model.grid[1]
+        weight_L = torch.ones((guide.shape[2] + len(retrieved)) * patches)
+        if self._settings.text_on_unseen:
+            at = latent_poses(request.poses)
+            unseen_L = remembered.unseen_share(request.cloud, camera, at, model.patch_px)
+            weight_L = F.pad(torch.from_numpy(unseen_L), (0, len(retrieved) * patches))
+        return dit.condition(
+            guide,
+            packed_rays(camera, poses, device),
+            dit.read([*map(model.text, prompts)], model.encoders.picture(request.frame)),
+            history,
+            text_weight_BL1=weight_L.to(device).view(1, -1, 1),
+            geometry=dit.plugin and dit.plugin.prepare(camera, latent_poses(poses), *model.grid),
+        )
+
+
+def _by_frame(latents_BCFHW: Tensor) -> Floats:
+    latents_FCHW: Floats = latents_BCFHW[0].transpose(0, 1).contiguous().cpu().numpy()
+    return latents_FCHW
+
+
+def _thumbnails(frames: Pixels) -> Pixels:
+    """One for each latent frame."""
+    return frames[::FRAMES_PER_LATENT, ::_THUMBNAIL_STRIDE, ::_THUMBNAIL_STRIDE].copy()

@@ -1,0 +1,59 @@
+"""What the world's cloud tells the released networks: a guide, a pull, and what is unseen."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worldengine.arrays import Floats, Pixels, Pose
+from worldengine.camera import Camera
+from worldengine.geometry.cloud import Cloud
+from worldengine.models.wan.pixels import to_video
+from worldengine.models.wan.vae import Codec
+
+PULL = 0.5
+"""How far a remembered pixel draws the model's own toward itself. Not tuned on real weights."""
+
+
+def guide_frames(cloud: Cloud, camera: Camera, poses: Pose, frame: Pixels) -> Pixels:
+    """The cloud along a path, opening with `frame` as the released guide does."""
+    return np.stack([frame, *(cloud.render(pose, camera).on_grey() for pose in poses[1:])])
+
+
+def unseen_share(cloud: Cloud, camera: Camera, poses: Pose, side_px: int) -> Floats:
+    """For each pose, row and column of patches, the share of its pixels that was never seen."""
+    seen_FHW = np.stack([cloud.render(pose, camera).seen for pose in poses])
+    patches = seen_FHW.reshape(len(poses), -1, side_px, camera.width // side_px, side_px)
+    share_L: Floats = 1 - patches.mean((2, 4), dtype=np.float32).ravel()
+    return share_L
+
+
+def pulled_picture(cloud: Cloud, camera: Camera, pose: Pose, frame: Pixels) -> Pixels:
+    """`frame`, drawn toward what is remembered from its pose."""
+    known = cloud.render(pose, camera)
+    change = PULL * known.trust[..., None] * (known.colour.astype(np.float32) - frame)
+    return np.rint(frame + change).astype(np.uint8)
+
+
+class Pull:
+    """Draws the last latent frames along a path toward the remembered ones, where there are any."""
+
+    def __init__(
+        self,
+        cloud: Cloud,
+        camera: Camera,
+        poses: Pose,
+        frames: int,
+        codec: Codec,
+        device: torch.device,
+    ):
+        views = [cloud.render(pose, camera) for pose in poses]
+        video = to_video(np.stack([view.on_grey() for view in views]), device)
+        self._target_BCFHW = codec.encode(video)[:, :, -frames:]
+        # A latent cell counts if all its pixels, and its neighbours', were seen in all its frames.
+        unseen = torch.from_numpy(np.stack([~view.seen for view in views[:1] * 3 + views]))
+        unseen = F.max_pool3d(unseen.to(device)[None].float(), (4, 8, 8))
+        self._weight_1FHW = PULL * (1 - F.max_pool2d(unseen[:, -frames:], 3, 1, 1))
+
+    def __call__(self, clean_BCFHW: Tensor) -> Tensor:
+        return clean_BCFHW.lerp(self._target_BCFHW, self._weight_1FHW)

@@ -1,0 +1,1 @@
+"""`preview`: the photo in 3D, with no video network."""

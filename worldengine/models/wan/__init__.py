@@ -1,0 +1,1 @@
+"""Wan's networks and samplers, as plain PyTorch. Modules hold weights and keep no state."""

@@ -1,0 +1,49 @@
+"""Fits networks to an accelerator, in place.
+
+Small functions are compiled, not whole networks: thirty blocks then share one compilation, and
+self-attention stays outside, so that the length of the cache causes no other.
+"""
+
+import torch
+from torch import nn
+
+from worldengine.models.wan.dit import DiT
+from worldengine.models.wan.vae import Layers, WanVAE, activate, residual
+from worldengine.runtime.accelerator import Accelerator
+from worldengine.runtime.fp8 import Fp8Linear
+from worldengine.runtime.tensors import Network
+
+PRECISE = ("time_", "head.")
+"""The transformer's weights that stay float32. They are few, and every token depends on them."""
+
+_PER_TOKEN = (
+    *(f"self_attn.{name}" for name in "qkvo"),
+    *("cross_attn.q", "cross_attn.o", "ffn.0", "ffn.2"),
+)
+
+
+def tune_dit(dit: DiT, accelerator: Accelerator) -> DiT:
+    for block in dit.blocks:
+        if "fp8" in accelerator.turbo:
+            for name in _PER_TOKEN:
+                linear = block.get_submodule(name)
+                assert isinstance(linear, nn.Linear)
+                block.set_submodule(name, Fp8Linear(linear))
+        for name in ("project", "update"):
+            setattr(block, name, accelerator.compiled(getattr(block, name)))
+    return dit
+
+
+def tune_vae(vae: WanVAE, accelerator: Accelerator) -> WanVAE:
+    vae.steady = Layers(accelerator.compiled(activate), accelerator.compiled(residual))
+    return channels_last(vae)
+
+
+def channels_last(network: Network) -> Network:
+    """The layout that tensor cores convolve in."""
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d):
+            weight = layer.weight.contiguous(memory_format=layouts[layer.weight.ndim])
+            layer.weight = nn.Parameter(weight, requires_grad=False)
+    return network

@@ -1,1 +1,0 @@
-"""The networks, as plain PyTorch. Modules hold weights and remember nothing."""

@@ -1,0 +1,1 @@
+"""Devices, compilation and weight files. Nothing here knows any model."""

@@ -1,0 +1,34 @@
+"""What the models of one engine share: its options, and whatever is loaded only once."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Any, TypeVar
+
+from worldengine.settings import Options
+
+T = TypeVar("T")
+
+Progress = Callable[[str, int, int], None]
+"""Told what is loading, how much of it is done, and the total."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What the generators of one engine have in common."""
+
+    options: Options
+    progress: Progress | None = None
+    """Without one, loading draws a bar on the terminal."""
+    large_models: int = 1
+    """How many share the device's memory."""
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+    _locks: dict[Hashable, Lock] = field(default_factory=dict)
+
+    def shared(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Build once for each key, so that models share their frozen encoders."""
+        with self._locks.setdefault(key, Lock()):
+            if key not in self._shared:
+                self._shared[key] = build()
+        value: T = self._shared[key]
+        return value

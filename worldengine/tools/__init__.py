@@ -1,0 +1,1 @@
+"""Programs built on the engine: benchmarks, evaluation and training."""

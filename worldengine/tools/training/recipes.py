@@ -1,0 +1,143 @@
+"""What can be trained, and with which numbers."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from worldengine.errors import InvalidInput
+from worldengine.family import MAGICWORLD, WAN_CAMERA
+from worldengine.models.egosim.mini.episodes import Retrieval
+from worldengine.models.egosim.mini.network import MiniConfig
+from worldengine.settings import Frozen, Side, validated
+
+
+class Schedule(Frozen):
+    steps: int = Field(ge=1)
+    batch: int = Field(ge=1, description="Samples in one pass of one process.")
+    accumulate: int = Field(1, ge=1, description="Passes in one step.")
+    learning_rate: float = Field(gt=0)
+    warmup: int = Field(100, ge=1)
+    decay: bool = Field(False, description="Let the rate fall to zero at the last step.")
+    weight_decay: float = Field(0.03, ge=0)
+    ema: float = Field(0.999, ge=0, lt=1, description="The saved weights are this moving average.")
+    seed: int = Field(0, ge=0, lt=2**32)
+    save_every: int = Field(1000, ge=1)
+    minutes: float | None = Field(None, gt=0, description="Save and stop after this long.")
+    videos: bool = Field(True, description="Film a short walk at every save.")
+
+    def rate_at(self, step: int) -> float:
+        remaining = 1 - step / self.steps if self.decay else 1
+        return self.learning_rate * min((step + 1) / self.warmup, remaining)
+
+
+class MiniRecipe(Schedule):
+    network: MiniConfig = MiniConfig()
+    worlds: int = Field(2048, ge=3, description="Filmed at a time.")
+    refilm_every: int = Field(400, ge=1, description="Batches drawn before new worlds are filmed.")
+    guide: bool = True
+    history: Retrieval = "similar"
+
+
+class Ablation(MiniRecipe):
+    seeds: int = Field(3, ge=2)
+    test_worlds: int = Field(240, ge=3, le=10_000)
+
+
+class FineTuneRecipe(Schedule):
+    base: str = Field(description="A model's name or folder.")
+    size: tuple[Side, Side] = (832, 480)
+    frames: int = Field(33, ge=5)
+    full: bool = Field(False, description="Train every weight.")
+    geometry: bool = Field(False, description="Add the guide and history to a base without them.")
+    lora_rank: int = Field(0, ge=0)
+    epipolar_width: int = Field(0, ge=0, multiple_of=32)
+    epipolar_every: int = Field(3, ge=1, description="One epipolar layer to this many blocks.")
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.frames % 4 != 1:
+            raise ValueError("frames must be one more than a multiple of 4, like 33.")
+        if not (self.full or self.lora_rank or self.epipolar_width):
+            raise ValueError("Nothing would be trained. Set full, lora_rank or epipolar_width.")
+        if self.full and self.lora_rank:
+            raise ValueError("Set either full or lora_rank.")
+        if self.geometry and not self.full:
+            raise ValueError("The inputs that geometry adds are trained only with full=true.")
+        return self
+
+
+Recipe = MiniRecipe | FineTuneRecipe
+
+RECIPES: dict[str, Recipe] = {
+    "mini": MiniRecipe(
+        steps=3000, batch=192, learning_rate=1e-3, decay=True, save_every=3000, minutes=6.5
+    ),
+    "mini-cpu": MiniRecipe(
+        network=MiniConfig(columns=8, rows=5, dim=128, layers=3),
+        steps=4500,
+        batch=8,
+        learning_rate=1.5e-3,
+        decay=True,
+        ema=0.99,
+        worlds=2100,
+        refilm_every=4500,
+    ),
+    "ablation": Ablation(
+        network=MiniConfig(columns=8, rows=5, patch=4, dim=64, layers=3),
+        steps=1000,
+        batch=8,
+        learning_rate=3e-3,
+        warmup=40,
+        decay=True,
+        ema=0.95,
+        worlds=2400,
+        refilm_every=1000,
+    ),
+    # Section 4.2 of the paper, which used 8 GPUs with 4 clips each.
+    "magicworld": FineTuneRecipe(
+        base=WAN_CAMERA.name,
+        full=True,
+        geometry=True,
+        size=(1280, 720),
+        frames=81,
+        steps=40_000,
+        batch=1,
+        accumulate=4,
+        learning_rate=2e-5,
+    ),
+    # EgoSim's section 3.3 gives the size and 14 frames; the other numbers are ours.
+    "interaction": FineTuneRecipe(
+        base=MAGICWORLD.name,
+        lora_rank=32,
+        size=(448, 256),
+        frames=13,
+        steps=5000,
+        batch=4,
+        learning_rate=1e-4,
+    ),
+    "epipolar": FineTuneRecipe(
+        base=MAGICWORLD.name,
+        epipolar_width=512,
+        steps=5000,
+        batch=1,
+        accumulate=4,
+        learning_rate=1e-4,
+    ),
+}
+
+
+def choose(name: str, changes: Iterable[str] = ()) -> Recipe:
+    """A recipe, with changes like `steps=100` or `network.dim=64`."""
+    if name not in RECIPES:
+        raise InvalidInput(f"There is no recipe {name!r}. Choose one of: {', '.join(RECIPES)}.")
+    fields: dict[str, Any] = RECIPES[name].model_dump()
+    for change in changes:
+        key, _, value = change.partition("=")
+        group, _, inner = key.partition(".")
+        if inner and isinstance(fields.get(group), dict):
+            fields[group][inner] = value
+        else:
+            fields[key] = value.split("x") if key == "size" else value or None
+    recipe: Recipe = validated(type(RECIPES[name]), fields)
+    return recipe
