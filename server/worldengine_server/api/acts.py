@@ -19,9 +19,9 @@ from worldengine_server.api.service import NO_ACT, App, Own, Service
 from worldengine_server.api.sessions import RetryKey, step_url
 from worldengine_server.errors import NotFound
 from worldengine_server.schemas import ActProgress, ActResult, StepSummary
-from worldengine_server.state import history, jobs
+from worldengine_server.state import jobs, lineage
 from worldengine_server.state.database import new_id
-from worldengine_server.state.records import Job, Outcome, Session
+from worldengine_server.state.records import Job, Outcome, SessionRecord
 
 router = APIRouter(prefix="/sessions/{id}", tags=["acts"])
 
@@ -119,14 +119,14 @@ def _wait_s(prefer: str) -> int:
     return int(wait[1]) if wait else 0
 
 
-def _state(app: Service, session: Session, act_id: str) -> Response:
+def _state(app: Service, session: SessionRecord, act_id: str) -> Response:
     found = app.look_up(session, act_id)
     if isinstance(found, Job):
         return _progress(app, session, found)
     return _result(app, session, act_id, found)
 
 
-def _progress(app: Service, session: Session, job: Job) -> Response:
+def _progress(app: Service, session: SessionRecord, job: Job) -> Response:
     done, url = jobs.steps_done(job, app.sessions.head(session)), _url(session, job.id)
     state = "running" if done else "queued"
     progress = ActProgress(id=job.id, state=state, url=url, steps_done=done)
@@ -134,9 +134,9 @@ def _progress(app: Service, session: Session, job: Job) -> Response:
     return Response(progress.model_dump_json(), 202, headers, "application/json")
 
 
-def _result(app: Service, session: Session, act_id: str, outcome: Outcome) -> Response:
-    last = history.read_step(app.db, session, outcome.step) if outcome.step else None
-    steps = history.act_steps(app.db, session, last) if last else []
+def _result(app: Service, session: SessionRecord, act_id: str, outcome: Outcome) -> Response:
+    last = lineage.read_step(app.db, session, outcome.step) if outcome.step else None
+    steps = lineage.act_steps(app.db, session, last) if last else []
     summaries = [StepSummary(id=s.id, step=s.number, frames=len(s.poses)) for s in steps]
     if outcome.problem:
         raise Failed(outcome.problem.model_copy(update={"steps": summaries}))
@@ -163,5 +163,5 @@ def _result(app: Service, session: Session, act_id: str, outcome: Outcome) -> Re
     return Response(result.model_dump_json(), media_type="application/json")
 
 
-def _url(session: Session, act_id: str) -> str:
+def _url(session: SessionRecord, act_id: str) -> str:
     return f"/sessions/{session.id}/acts/{act_id}"

@@ -14,7 +14,7 @@ from worldengine.errors import WorldEngineError
 from worldengine_server import messages
 from worldengine_server.api import pictures
 from worldengine_server.errors import Forbidden, NotFound, StoreUnavailable
-from worldengine_server.state import history, jobs
+from worldengine_server.state import jobs, lineage
 from worldengine_server.state.database import Database, new_id
 from worldengine_server.state.records import (
     FINISHED,
@@ -22,10 +22,10 @@ from worldengine_server.state.records import (
     LIVE,
     SHARES,
     Head,
-    Session,
+    SessionRecord,
     ViewerStatus,
 )
-from worldengine_server.stores.base import START, Entry
+from worldengine_server.stores.base import START, StreamEntry
 from worldengine_server.stores.listener import Listener
 
 BACKLOG = 8
@@ -35,10 +35,10 @@ STATUS_EVERY_S = 2
 _STATUS = TypeAdapter(ViewerStatus)
 
 
-class Tip:
+class LatestStep:
     """The step that a channel has reached. Its reset and map are made once, when first wanted."""
 
-    def __init__(self, db: Database, session: Session, header: messages.Header) -> None:
+    def __init__(self, db: Database, session: SessionRecord, header: messages.Header) -> None:
         self._db, self._session = db, session
         self.id: str = header["id"]
         self.order: tuple[int, int] = header["epoch"], header["step"]
@@ -56,7 +56,7 @@ class Tip:
 
     async def _once(self, name: str, make: Callable[..., bytes]) -> bytes:
         def build() -> bytes:
-            return make(history.read_step(self._db, self._session, self.id))
+            return make(lineage.read_step(self._db, self._session, self.id))
 
         made = self._made.get(name)
         if made is None or (made.done() and made.exception()):
@@ -64,7 +64,7 @@ class Tip:
         return await asyncio.shield(made)
 
 
-Item = bytes | str | Tip | WorldEngineError
+Item = bytes | str | LatestStep | WorldEngineError
 """A message, a step to reset to, or the reason to close."""
 
 
@@ -101,17 +101,17 @@ class Viewer:
 class Channel:
     """One session's viewers on this replica."""
 
-    def __init__(self, db: Database, session: Session, head: Head) -> None:
+    def __init__(self, db: Database, session: SessionRecord, head: Head) -> None:
         self._db, self.session = db, session
         self.viewers: set[Viewer] = set()
         self._last_head = messages.position("reset", head)
         self._known: set[Viewer] = set()
-        self.tip = Tip(db, session, self._last_head)
+        self.latest = LatestStep(db, session, self._last_head)
         self._status, self._status_sent = "", 0.0
 
     def add(self, viewer: Viewer, status: ViewerStatus) -> None:
         self.viewers.add(viewer)
-        viewer.send(self.tip)
+        viewer.send(self.latest)
         viewer.send(_status_message(status))
 
     def deliver(self, message: bytes) -> None:
@@ -144,10 +144,10 @@ class Channel:
             self._send(message)
 
     def _advance(self, header: messages.Header, message: bytes | None) -> None:
-        before, after = self.tip, Tip(self._db, self.session, header)
+        before, after = self.latest, LatestStep(self._db, self.session, header)
         if after.order <= before.order:
             return
-        self.tip = after
+        self.latest = after
         follows = header.get("parent") == before.id and after.order[0] == before.order[0]
         self._send(message if message and follows else after)
 
@@ -157,7 +157,7 @@ class Channel:
 
     def _send(self, item: Item, wanted: Callable[[Viewer], bool] = lambda _: True) -> None:
         for viewer in filter(wanted, self.viewers):
-            viewer.send(self.tip if viewer.behind and isinstance(item, bytes | str) else item)
+            viewer.send(self.latest if viewer.behind and isinstance(item, bytes | str) else item)
 
 
 class Channels:
@@ -169,7 +169,7 @@ class Channels:
     def viewers_of(self, owner: str) -> int:
         return sum(len(c.viewers) for c in self._open.values() if c.session.owner == owner)
 
-    async def join(self, session: Session, viewer: Viewer) -> Channel:
+    async def join(self, session: SessionRecord, viewer: Viewer) -> Channel:
         db, stream = self._db, LIVE.of(session.id).name
 
         def look() -> tuple[str, Head | None, ViewerStatus]:
@@ -190,7 +190,7 @@ class Channels:
             await run_in_threadpool(db.change().post(FINISHED, b"").apply)
         return channel
 
-    def leave(self, session: Session, viewer: Viewer) -> None:
+    def leave(self, session: SessionRecord, viewer: Viewer) -> None:
         stream = LIVE.of(session.id).name
         if channel := self._open.get(stream):
             channel.viewers.discard(viewer)
@@ -198,7 +198,7 @@ class Channels:
                 del self._open[stream]
                 self._listener.forget(stream)
 
-    def deliver(self, entry: Entry) -> None:
+    def deliver(self, entry: StreamEntry) -> None:
         if channel := self._open.get(entry.stream):
             channel.deliver(entry.data)
 

@@ -17,9 +17,9 @@ from worldengine_server.api import pictures
 from worldengine_server.api.problems import Failed
 from worldengine_server.api.service import App, Own, Service
 from worldengine_server.errors import NotFound
-from worldengine_server.state import history, jobs
+from worldengine_server.state import jobs, lineage
 from worldengine_server.state.database import new_id
-from worldengine_server.state.records import OUTCOMES, Job, Outcome, Session, StepRecord
+from worldengine_server.state.records import OUTCOMES, Job, Outcome, SessionRecord, StepRecord
 
 router = APIRouter(prefix="/sessions/{id}", tags=["exports"], default_response_class=Response)
 
@@ -32,7 +32,7 @@ _FOR_GOOD = {"Cache-Control": "private, max-age=86400, immutable"}
 def _step(
     step: Annotated[str, Path(description="A step's id.")], session: Own, app: App
 ) -> StepRecord:
-    return history.find_step(app.db, session, step)
+    return lineage.find_step(app.db, session, step)
 
 
 NamedStep = Annotated[StepRecord, Depends(_step)]
@@ -45,14 +45,14 @@ def _gives(media_type: str) -> dict[int | str, dict[str, Any]]:
 @router.get("/video.mp4", responses=_gives(MP4))
 def session_video(session: Own, app: App) -> Response:
     """The whole walk. Before the first step, the photo."""
-    return _video(app, history.lineage(app.db, session, app.sessions.head(session).step, 1), {})
+    return _video(app, lineage.steps_up_to(app.db, session, app.sessions.head(session).step, 1), {})
 
 
 @router.get("/trajectory.txt", responses=_gives("text/plain"))
 def trajectory(session: Own, app: App) -> Response:
     """The photo's pose, then one for each frame."""
     head = app.sessions.head(session)
-    poses = np.concatenate([s.poses for s in history.lineage(app.db, session, head.step, 0)])
+    poses = np.concatenate([s.poses for s in lineage.steps_up_to(app.db, session, head.step, 0)])
     return Response(format_trajectory(poses, head.setup.camera), media_type="text/plain")
 
 
@@ -65,7 +65,7 @@ async def cloud(session: Own, app: App) -> Response:
 @router.get("/steps/{step}/video.mp4", responses=_gives(MP4))
 def act_video(step: NamedStep, session: Own, app: App) -> Response:
     """The step's act, up to and with that step."""
-    return _video(app, history.act_steps(app.db, session, step), _FOR_GOOD)
+    return _video(app, lineage.act_steps(app.db, session, step), _FOR_GOOD)
 
 
 @router.get("/steps/{step}/frame.png", responses=_gives(PNG))
@@ -115,13 +115,13 @@ class _Spooled(FileResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _ask(app: Service, session: Session, job: Job) -> bytes:
+async def _ask(app: Service, session: SessionRecord, job: Job) -> bytes:
     await run_in_threadpool(jobs.submit, app.db, session, job)
     outcome = await app.outcome(session, job.id)
     return await run_in_threadpool(_collect, app, session, job, outcome)
 
 
-def _collect(app: Service, session: Session, job: Job, outcome: Outcome) -> bytes:
+def _collect(app: Service, session: SessionRecord, job: Job, outcome: Outcome) -> bytes:
     app.db.change().put(OUTCOMES.of(session.id), job.id, None).apply()
     if outcome.problem:
         raise Failed(outcome.problem)

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from worldengine_server.errors import StoreUnavailable
 from worldengine_server.state import jobs
 from worldengine_server.state.database import Database
-from worldengine_server.state.scheduler import Pool
+from worldengine_server.state.pool import Pool
 
 _EVENTS = "step", "step_failed", "takeover", "quarantine"
 
@@ -50,7 +50,7 @@ def _by_model(pool: Pool) -> Iterator[Metric]:
     waiting = Counter(pool.leases[session].model for session in pool.waiting())
     held = Counter(lease.model for lease in pool.leases.values() if pool.held(lease))
     for name, text, values in (
-        ("queue_depth", "Sessions that wait for a worker or a live seat", waiting),
+        ("queue_depth", "Sessions that wait for a worker or for live time", waiting),
         ("active_sessions", "Sessions that a worker holds", held),
         ("slots", "Sessions that fit in the workers' memory", {m: pool.slots(m) for m in models}),
     ):

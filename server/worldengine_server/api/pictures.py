@@ -5,9 +5,9 @@ import numpy as np
 from worldengine.io.video import Segment, read_mp4
 from worldengine_server import messages
 from worldengine_server.errors import NotFound
-from worldengine_server.state import history
+from worldengine_server.state import lineage
 from worldengine_server.state.database import Database
-from worldengine_server.state.records import Session, StepRecord
+from worldengine_server.state.records import SessionRecord, StepRecord
 
 PATH_POINTS = 1000
 
@@ -39,8 +39,8 @@ def reset_message(db: Database, step: StepRecord, epoch: int) -> bytes:
     return messages.pack(header, picture=picture, depth=parts["depth"])
 
 
-def map_message(db: Database, session: Session, step: StepRecord) -> bytes:
-    line = history.lineage(db, session, step, 0)
+def map_message(db: Database, session: SessionRecord, step: StepRecord) -> bytes:
+    line = lineage.steps_up_to(db, session, step, 0)
     _, parts = stored(db, next(s for s in reversed(line) if s.id == step.mapped))
     chosen = np.linspace(0, len(line) - 1, min(len(line), PATH_POINTS)).round().astype(int)
     path = messages.float32([line[index].poses[-1, :3, 3] for index in chosen])

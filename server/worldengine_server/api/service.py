@@ -21,9 +21,9 @@ from worldengine_server.errors import NotFound, StoreUnavailable
 from worldengine_server.schemas import ModelInfo, Problem
 from worldengine_server.state import cleanup, jobs
 from worldengine_server.state.database import Database
-from worldengine_server.state.records import FINISHED, JOBS, OUTCOMES, Job, Outcome, Session
+from worldengine_server.state.records import FINISHED, JOBS, OUTCOMES, Job, Outcome, SessionRecord
 from worldengine_server.state.sessions import Limits, Sessions
-from worldengine_server.stores.base import Entry
+from worldengine_server.stores.base import StreamEntry
 from worldengine_server.stores.listener import Listener
 
 log = logging.getLogger(__name__)
@@ -79,10 +79,10 @@ class Service:
                 )
             await asyncio.sleep(0.1)
 
-    async def outcome(self, session: Session, job_id: str) -> Outcome:
+    async def outcome(self, session: SessionRecord, job_id: str) -> Outcome:
         """Wait for a job, through a short outage of the store too."""
-        rung, reached = asyncio.Event(), time.monotonic()
-        self._waiters[rung] = job_id.encode()
+        woken, reached = asyncio.Event(), time.monotonic()
+        self._waiters[woken] = job_id.encode()
         try:
             while True:
                 try:
@@ -95,12 +95,12 @@ class Service:
                         raise
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_RECHECK_S):
-                        await rung.wait()
-                rung.clear()
+                        await woken.wait()
+                woken.clear()
         finally:
-            del self._waiters[rung]
+            del self._waiters[woken]
 
-    def look_up(self, session: Session, job_id: str) -> Job | Outcome:
+    def look_up(self, session: SessionRecord, job_id: str) -> Job | Outcome:
         # A job becomes its outcome in one change, so in this order one of the two is found.
         if job := self.db.get(JOBS.of(session.id), job_id):
             jobs.withdraw_if_stranded(self.db, session, job)
@@ -110,12 +110,12 @@ class Service:
         jobs.check_exists(self.db, session)
         raise NotFound(NO_ACT)
 
-    def _heard(self, entry: Entry) -> None:
+    def _heard(self, entry: StreamEntry) -> None:
         if entry.stream != FINISHED.name:
             return self.channels.deliver(entry)
-        for rung, job_id in self._waiters.items():
+        for woken, job_id in self._waiters.items():
             if job_id == entry.data:
-                rung.set()
+                woken.set()
         return None
 
     async def _keep_tidy(self) -> None:
@@ -146,12 +146,12 @@ def _session(
     app: App,
     owner: Owner,
     connection: HTTPConnection,
-) -> Session:
+) -> SessionRecord:
     session = app.sessions.find(owner, id)
     connection.state.session = session.id
     app.sessions.touch(session)
     return session
 
 
-Own = Annotated[Session, Depends(_session)]
+Own = Annotated[SessionRecord, Depends(_session)]
 """The session in the path, if it is the caller's."""

@@ -21,8 +21,8 @@ from worldengine_server.errors import NotFound
 from worldengine_server.schemas import ModelInfo, SessionList, SessionView, Share, Starting
 from worldengine_server.state import cleanup, jobs
 from worldengine_server.state.database import Database
-from worldengine_server.state.records import HEADS, SESSIONS, SHARES, Job, Session
-from worldengine_server.state.sessions import Origin
+from worldengine_server.state.records import HEADS, SESSIONS, SHARES, Job, SessionRecord
+from worldengine_server.state.sessions import Requester
 
 router = APIRouter(prefix="/sessions", tags=["sessions"])
 
@@ -97,11 +97,11 @@ async def create_session(
     model = await app.ready_model(form.model)
     scene = await to_thread.run_sync(_scene, form, model, limiter=app.decoders)
     request = scene, model.name, form.prompt, settings.model_dump_json()
-    origin = _origin(owner, retry_key, *request)
+    requester = _requester(owner, retry_key, *request)
     job = Job("", "start", settings=settings, prompt=form.prompt)
     polled = "respond-async" in prefer.lower()
     session = await run_in_threadpool(
-        app.sessions.create, origin, model.name, model.fps, scene, job, may_queue=polled
+        app.sessions.create, requester, model.name, model.fps, scene, job, may_queue=polled
     )
     return await _started(app, session, START_POLL_S if polled else None)
 
@@ -166,8 +166,8 @@ def fork(
 ) -> SessionView:
     """Start a new session from the current step, or from an earlier one."""
     at = body.step if body and step is None else step
-    origin = _origin(session.owner, retry_key, session.id, repr(at))
-    return view(app.db, app.sessions.fork(origin, session, at))
+    requester = _requester(session.owner, retry_key, session.id, repr(at))
+    return view(app.db, app.sessions.fork(requester, session, at))
 
 
 @router.post("/{id}/share")
@@ -183,17 +183,17 @@ def revoke(session: Own, app: App) -> None:
     app.sessions.revoke(session)
 
 
-def step_url(session: Session, step_id: str, file: str) -> str:
+def step_url(session: SessionRecord, step_id: str, file: str) -> str:
     return f"/sessions/{session.id}/steps/{step_id}/{file}"
 
 
-def view(db: Database, session: Session) -> SessionView:
+def view(db: Database, session: SessionRecord) -> SessionView:
     if views := _views(db, [session]):
         return views[0]
     raise NotFound(jobs.NO_SESSION)
 
 
-def _views(db: Database, sessions: Sequence[Session]) -> list[SessionView]:
+def _views(db: Database, sessions: Sequence[SessionRecord]) -> list[SessionView]:
     ids = [session.id for session in sessions]
     heads, shares = db.some(HEADS, ids), db.some(SHARES, ids)
     return [
@@ -222,7 +222,9 @@ def _views(db: Database, sessions: Sequence[Session]) -> list[SessionView]:
     ]
 
 
-async def _started(app: Service, session: Session, wait_s: float | None) -> SessionView | Response:
+async def _started(
+    app: Service, session: SessionRecord, wait_s: float | None
+) -> SessionView | Response:
     try:
         async with asyncio.timeout(wait_s):
             problem = (await app.outcome(session, session.id)).problem
@@ -237,8 +239,8 @@ async def _started(app: Service, session: Session, wait_s: float | None) -> Sess
     return await run_in_threadpool(view, app.db, session)
 
 
-def _origin(owner: str, retry_key: str | None, *request: str | bytes) -> Origin:
-    return Origin(owner, digest(retry_key), digest(*request)) if retry_key else Origin(owner)
+def _requester(owner: str, retry_key: str | None, *request: str | bytes) -> Requester:
+    return Requester(owner, digest(retry_key), digest(*request)) if retry_key else Requester(owner)
 
 
 def _scene(form: NewSession, model: ModelInfo) -> bytes:

@@ -14,7 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from worldengine.errors import AtCapacity, InvalidInput, WorldEngineError
 from worldengine.settings import Frozen, Prompt, validated
 from worldengine_server.api.access import digest
-from worldengine_server.api.channels import Tip, Viewer
+from worldengine_server.api.channels import LatestStep, Viewer
 from worldengine_server.api.service import App, Service
 from worldengine_server.api.sessions import view
 from worldengine_server.control import Control
@@ -25,9 +25,9 @@ from worldengine_server.state.records import (
     INSPECTED_UNTIL,
     SESSIONS,
     SHARES,
+    ControlRecord,
     Job,
-    Session,
-    Steering,
+    SessionRecord,
 )
 
 router = APIRouter()
@@ -75,12 +75,14 @@ async def stream(id: str, socket: WebSocket, app: App) -> None:
 
 
 class Connection:
-    def __init__(self, app: Service, socket: WebSocket, session: Session, viewer: Viewer) -> None:
+    def __init__(
+        self, app: Service, socket: WebSocket, session: SessionRecord, viewer: Viewer
+    ) -> None:
         self._app, self._db = app, app.db
         self._socket = socket
         self._session = session
         self._viewer = viewer
-        self._steering: Steering | None = None
+        self._control: ControlRecord | None = None
         self._warm = False
         self._asked = asyncio.Event()
         self._refused_at = 0.0
@@ -105,7 +107,7 @@ class Connection:
             app.channels.leave(session, viewer)
             await asyncio.gather(*tasks, return_exceptions=True)
             with suppress(StoreUnavailable):
-                await run_in_threadpool(jobs.let_go, self._db, session, viewer.id)
+                await run_in_threadpool(jobs.clear_control, self._db, session, viewer.id)
 
     def _hello(self) -> str:
         model = jobs.read_pool(self._db).models().get(self._session.model)
@@ -123,7 +125,7 @@ class Connection:
             item = await self._viewer.next()
             if isinstance(item, WorldEngineError):
                 raise item
-            if isinstance(item, Tip):
+            if isinstance(item, LatestStep):
                 await self._send(await item.reset())
                 self._ask_to_warm()
                 item = await item.map()
@@ -157,7 +159,7 @@ class Connection:
             self._ask_to_warm()
         else:
             control, viewer = message.control, self._viewer.id
-            self._steering = Steering(control, message.prompt, message.epoch, viewer, sent=0)
+            self._control = ControlRecord(control, message.prompt, message.epoch, viewer, sent=0)
             self._asked.set()
 
     def _ask_to_warm(self) -> None:
@@ -173,22 +175,22 @@ class Connection:
                 async with asyncio.timeout(INSPECT_RENEWAL_S if self._viewer.inspecting else None):
                     await self._asked.wait()
             self._asked.clear()
-            steering, warm, self._steering, self._warm = self._steering, self._warm, None, False
+            control, warm, self._control, self._warm = self._control, self._warm, None, False
             try:
-                await run_in_threadpool(self._pass_on, steering, warm)
+                await run_in_threadpool(self._pass_on, control, warm)
             except StoreUnavailable:
                 pass  # the status already says so
             except WorldEngineError as error:
                 self._refuse(error)
             await asyncio.sleep(1 / CONTROLS_PER_S)
 
-    def _pass_on(self, steering: Steering | None, warm: bool) -> None:
+    def _pass_on(self, control: ControlRecord | None, warm: bool) -> None:
         db, session = self._db, self._session
         if self._viewer.inspecting:
             change = db.change().expect(SESSIONS, session.id, session)
             change.put(INSPECTED_UNTIL, session.id, db.now() + 2 * INSPECT_RENEWAL_S).apply()
-        if steering:
-            jobs.drive(db, session, steering)
+        if control:
+            jobs.set_control(db, session, control)
         if warm:
             self._app.sessions.touch(session)
             with suppress(WorldEngineError):
@@ -201,7 +203,7 @@ class Connection:
             self._viewer.send(_error_message(error))
 
 
-def _shared(app: Service, session_id: str, token: str) -> Session:
+def _shared(app: Service, session_id: str, token: str) -> SessionRecord:
     session, wanted = app.db.get(SESSIONS, session_id), app.db.get(SHARES, session_id)
     if session and wanted and hmac.compare_digest(digest(token), digest(wanted)):
         return session

@@ -6,7 +6,6 @@ from typing import Any
 from worldengine_server.state import jobs
 from worldengine_server.state.database import Database, Table
 from worldengine_server.state.records import (
-    BELL,
     CONTROLS,
     FENCES,
     HEADS,
@@ -26,9 +25,10 @@ from worldengine_server.state.records import (
     STRIKES,
     TRASH,
     USED,
+    WAKEUPS,
     WORKERS,
     WORLD,
-    Session,
+    SessionRecord,
 )
 
 _LATE_WRITES_S = 60
@@ -44,12 +44,14 @@ _BY_SESSION: list[Table[Any]] = [
 ]
 
 
-def delete(db: Database, session: Session, last_used: float | None = None) -> None:
+def delete(db: Database, session: SessionRecord, last_used: float | None = None) -> None:
     """With `last_used`, only if the session has not been used since."""
     unlist(db, session, last_used)()
 
 
-def unlist(db: Database, session: Session, last_used: float | None = None) -> Callable[[], None]:
+def unlist(
+    db: Database, session: SessionRecord, last_used: float | None = None
+) -> Callable[[], None]:
     """Delete a session's records at once. Returns the slow part, which removes its steps."""
     lease = db.get(LEASES, session.id)
     working = lease is not None and jobs.busy(db, session.id, lease)
@@ -66,7 +68,7 @@ def unlist(db: Database, session: Session, last_used: float | None = None) -> Ca
     change.drop(SNAPSHOTS.of(session.id)).drop(WORLD.of(session.id))
     change.drop(LIVE.of(session.id))
     change.put(TRASH, session.id, (session.family, db.now() + _LATE_WRITES_S))
-    if not jobs.ring(change, session.id, lease).post(POOL, b"").apply():
+    if not jobs.wake(change, session.id, lease).post(POOL, b"").apply():
         return lambda: None
     # A worker that dies in mid-step may leave one more blob, so sweep again later.
     return lambda: sweep(db, session.id, session.family, again=working)
@@ -110,4 +112,4 @@ def tidy(db: Database, lifetime_s: float) -> None:
             sweep(db, session_id, family)
     for name, status in db.all(WORKERS).items():
         if now - status.expires > _LATE_WRITES_S:
-            db.change().swap(WORKERS, name, status, None).drop(BELL.of(name)).apply()
+            db.change().swap(WORKERS, name, status, None).drop(WAKEUPS.of(name)).apply()

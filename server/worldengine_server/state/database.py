@@ -8,7 +8,7 @@ from typing import Generic, Self, TypeVar
 from pydantic import TypeAdapter
 
 from worldengine_server.stores import open_store
-from worldengine_server.stores.base import Batch, Store
+from worldengine_server.stores.base import Store, WriteBatch
 from worldengine_server.stores.blobs import Blobs
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Change:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._batch = Batch()
+        self._batch = WriteBatch()
 
     def expect(self, table: Table[T], key: str, value: T | None) -> Self:
         self._batch.expected.append((table.name, key, table.encode(value)))

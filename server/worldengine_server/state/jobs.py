@@ -6,8 +6,8 @@ from worldengine.errors import AtCapacity, ModelUnavailable, WorldEngineError
 from worldengine_server.errors import IdempotencyMismatch, LimitReached, NotFound, Quarantined
 from worldengine_server.schemas import Problem
 from worldengine_server.state.database import Change, Database
+from worldengine_server.state.pool import Pool
 from worldengine_server.state.records import (
-    BELL,
     CONTROLS,
     FINISHED,
     HEADS,
@@ -17,23 +17,23 @@ from worldengine_server.state.records import (
     POOL,
     SESSIONS,
     STRIKES,
+    WAKEUPS,
     WORKERS,
+    ControlRecord,
     Head,
     Job,
     Lease,
     Outcome,
-    Session,
-    Steering,
+    SessionRecord,
 )
-from worldengine_server.state.scheduler import Pool
 
 MAX_QUEUED = 64
 """Calls that wait on one session, and new sessions that wait for one model."""
 MAX_STRIKES = 3
 PATIENCE_S = 30
 """How long a call waits for a worker or the store to come, or to come back."""
-SEAT_KEPT_S = 5.0
-"""How long after its last control a live session keeps its seat, or its place in the queue."""
+LIVE_KEPT_S = 5.0
+"""How long after its last control a session keeps its reserved time or its place in line."""
 
 NO_SESSION = "There is no such session. It may have been deleted, or have expired."
 
@@ -62,7 +62,7 @@ def busy(db: Database, session_id: str, lease: Lease) -> bool:
     return lease.live(db.now()) or bool(db.keys(JOBS.of(session_id)))
 
 
-def check_room(session: Session, head: Head) -> None:
+def check_room(session: SessionRecord, head: Head) -> None:
     if head.frames_made >= session.max_frames:
         limit = f"{session.max_frames / session.fps / 60:.3g} minutes"
     elif head.bytes_made >= session.max_bytes:
@@ -83,7 +83,7 @@ def check_strikes(strikes: int | None) -> None:
         )
 
 
-def submit(db: Database, session: Session, job: Job) -> None:
+def submit(db: Database, session: SessionRecord, job: Job) -> None:
     """Queue a job, unless one with its id is queued or has had any effect."""
     jobs, outcomes = JOBS.of(session.id), OUTCOMES.of(session.id)
     while True:
@@ -112,13 +112,13 @@ def submit(db: Database, session: Session, job: Job) -> None:
         check_exists(db, session)
 
 
-def enqueue(change: Change, session: Session, job: Job, lease: Lease | None) -> Change:
+def enqueue(change: Change, session: SessionRecord, job: Job, lease: Lease | None) -> Change:
     wanted = replace(lease or Lease(session.model, job.queued), asked=job.queued)
     change.swap(JOBS.of(session.id), job.id, None, job).swap(LEASES, session.id, lease, wanted)
-    return ring(change, session.id, lease)
+    return wake(change, session.id, lease)
 
 
-def finish(change: Change, session: Session, job: Job, outcome: Outcome) -> Change:
+def finish(change: Change, session: SessionRecord, job: Job, outcome: Outcome) -> Change:
     change.swap(JOBS.of(session.id), job.id, job, None)
     if job.kind != "warm":
         change.put(OUTCOMES.of(session.id), job.id, outcome).post(FINISHED, job.id.encode())
@@ -136,7 +136,7 @@ def steps_done(job: Job, head: Head) -> int:
     return head.step.number - act.start_number if act and act.id == job.id else 0
 
 
-def withdraw_if_stranded(db: Database, session: Session, job: Job) -> None:
+def withdraw_if_stranded(db: Database, session: SessionRecord, job: Job) -> None:
     """Fail a job whose model has gone without a worker, even a loading one, for too long."""
     served_until = [
         worker.expires
@@ -147,53 +147,53 @@ def withdraw_if_stranded(db: Database, session: Session, job: Job) -> None:
         error = ModelUnavailable(f"No worker has {session.model}. Start one, then try again.")
         head = db.get(HEADS, session.id)
         change = finish(db.change(), session, job, failure(job, head, error))
-        ring(change.expect(HEADS, session.id, head), session.id, db.get(LEASES, session.id)).apply()
+        wake(change.expect(HEADS, session.id, head), session.id, db.get(LEASES, session.id)).apply()
 
 
-def drive(db: Database, session: Session, steering: Steering) -> None:
-    """Replace the session's control, and get or keep a live seat for it."""
+def set_control(db: Database, session: SessionRecord, control: ControlRecord) -> None:
+    """Replace the session's control, and ask its worker to reserve time for it."""
     while True:
         now, lease = db.now(), db.get(LEASES, session.id)
         change = db.change().expect(SESSIONS, session.id, session)
-        change.put(CONTROLS, session.id, replace(steering, sent=now))
+        change.put(CONTROLS, session.id, replace(control, sent=now))
         if lease is None or not lease.live(now):
             check_strikes(db.get(STRIKES, session.id))
             fresh = replace(lease, since=now, seated=False) if lease else Lease(session.model, now)
-            change.swap(LEASES, session.id, lease, replace(fresh, live_until=now + SEAT_KEPT_S))
+            change.swap(LEASES, session.id, lease, replace(fresh, live_until=now + LIVE_KEPT_S))
             change.post(POOL, b"")
-        elif lease.live_until < now + SEAT_KEPT_S - 1:
-            change.swap(LEASES, session.id, lease, replace(lease, live_until=now + SEAT_KEPT_S))
+        elif lease.live_until < now + LIVE_KEPT_S - 1:
+            change.swap(LEASES, session.id, lease, replace(lease, live_until=now + LIVE_KEPT_S))
         if lease and lease.worker:
-            ring(change, session.id, lease)
+            wake(change, session.id, lease)
         if change.apply():
             return
         check_exists(db, session)
 
 
-def let_go(db: Database, session: Session, viewer: str) -> None:
-    """Give up a departed viewer's control and seat."""
-    while (steering := db.get(CONTROLS, session.id)) and steering.viewer == viewer:
-        change = db.change().swap(CONTROLS, session.id, steering, None)
+def clear_control(db: Database, session: SessionRecord, viewer: str) -> None:
+    """Give up a departed viewer's control and reserved time."""
+    while (control := db.get(CONTROLS, session.id)) and control.viewer == viewer:
+        change = db.change().swap(CONTROLS, session.id, control, None)
         if lease := db.get(LEASES, session.id):
             rest = replace(lease, live_until=0) if lease.worker or lease.asked else None
-            ring(change.swap(LEASES, session.id, lease, rest), session.id, lease).post(POOL, b"")
+            wake(change.swap(LEASES, session.id, lease, rest), session.id, lease).post(POOL, b"")
         change.apply()
 
 
-def ring(change: Change, session_id: str, lease: Lease | None) -> Change:
+def wake(change: Change, session_id: str, lease: Lease | None) -> Change:
     if lease and lease.worker:
-        return change.post(BELL.of(lease.worker), session_id.encode())
+        return change.post(WAKEUPS.of(lease.worker), session_id.encode())
     return change.post(POOL, b"")
 
 
-def read_head(db: Database, session: Session) -> Head:
+def read_head(db: Database, session: SessionRecord) -> Head:
     """A session that has yet to start has no head, and is not found."""
     if head := db.get(HEADS, session.id):
         return head
     raise NotFound(NO_SESSION)
 
 
-def check_exists(db: Database, session: Session) -> None:
+def check_exists(db: Database, session: SessionRecord) -> None:
     if db.get(SESSIONS, session.id) is None:
         raise NotFound(NO_SESSION)
 

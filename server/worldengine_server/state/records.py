@@ -16,7 +16,7 @@ from worldengine_server.state.database import Stream, Table, json_table
 
 
 @dataclass(frozen=True)
-class Session:
+class SessionRecord:
     """Never changes, so to expect it is to expect that the session exists."""
 
     id: str
@@ -78,7 +78,7 @@ class StepRecord:
 
 
 @dataclass(frozen=True)
-class Setup:
+class SetupRecord:
     """What the worker settled when it started the world."""
 
     camera: Camera
@@ -90,7 +90,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Head:
-    setup: Setup
+    setup: SetupRecord
     step: StepRecord
     epoch: int = 0
     """Counts undos, so that work from before one cannot land after it."""
@@ -125,7 +125,7 @@ class Job:
     step: str | None = None
     index: int = -1
 
-    def answer(self, session: Session) -> str:
+    def answer(self, session: SessionRecord) -> str:
         """The blob that takes a frame, a depth map or a cloud from the worker to the API."""
         return f"{session.id}/answer-{self.id}"
 
@@ -139,7 +139,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Steering:
+class ControlRecord:
     """The newest live control."""
 
     control: Control
@@ -161,7 +161,7 @@ class Lease:
     """When a job was last queued. Changing it keeps an idle worker from letting go."""
     live_until: float = 0
     seated: bool = False
-    """Whether the worker has set aside the time to keep up a live frame rate."""
+    """Whether the worker has reserved the time to keep up a live frame rate."""
 
     def live(self, now: float) -> bool:
         return self.live_until > now
@@ -202,7 +202,7 @@ class ViewerStatus:
 
 
 # By session id.
-SESSIONS = json_table("sessions", Session)
+SESSIONS = json_table("sessions", SessionRecord)
 HEADS = json_table("heads", Head)
 USED = json_table("used", float)
 SHARES = json_table("shares", str)
@@ -211,7 +211,7 @@ FENCES = json_table("fences", str)
 """A token that is new with each claim, and that every write of a worker expects."""
 STRIKES = json_table("strikes", int)
 """Workers lost in a row while they held the session. A running retry is counted in advance."""
-CONTROLS = json_table("controls", Steering)
+CONTROLS = json_table("controls", ControlRecord)
 INSPECTED_UNTIL = json_table("inspected", float)
 TRASH = json_table("trash", tuple[str, float])
 """The family, and when to sweep if nobody has by then."""
@@ -235,7 +235,7 @@ RETRIES = json_table("retries", str)
 
 WORKERS = json_table("workers", WorkerStatus)
 META = json_table("meta", str)
-BELL = Stream("bell", 256)
+WAKEUPS = Stream("wakeups", 256)
 """One for each worker: the ids of its sessions that have news."""
 POOL = Stream("pool", 1)
 """Tells every worker to look at the leases."""

@@ -14,7 +14,7 @@ from worldengine_server.errors import (
     NothingToUndo,
     Undone,
 )
-from worldengine_server.state import cleanup, history, jobs
+from worldengine_server.state import cleanup, jobs, lineage, snapshots
 from worldengine_server.state.database import Change, Database, new_id
 from worldengine_server.state.records import (
     CONTROLS,
@@ -33,7 +33,7 @@ from worldengine_server.state.records import (
     USED,
     Head,
     Job,
-    Session,
+    SessionRecord,
     StepRecord,
 )
 
@@ -53,7 +53,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Requester:
     """Who asks for a new session, and how to know the same request again."""
 
     owner: str
@@ -67,38 +67,39 @@ class Sessions:
         self._limits = limits
         self._registering = Lock()
 
-    def find(self, owner: str, session_id: str) -> Session:
+    def find(self, owner: str, session_id: str) -> SessionRecord:
         session = self._db.get(SESSIONS, session_id)
         if session is None or session.owner != owner:
             raise NotFound(jobs.NO_SESSION)
         return session
 
-    def touch(self, session: Session) -> None:
+    def touch(self, session: SessionRecord) -> None:
         """Put off the session's expiry."""
         now, used = self._db.now(), self._db.get(USED, session.id)
         if used and now - used > min(60, self._limits.expire_days * 86400 / 10):
             self._db.change().swap(USED, session.id, used, now).apply()
 
-    def head(self, session: Session) -> Head:
+    def head(self, session: SessionRecord) -> Head:
         return jobs.read_head(self._db, session)
 
     def recent(self, owner: str) -> list[str]:
         used = self._db.some(USED, list(self._db.keys(OWNED.of(owner))))
         return sorted(used, key=used.__getitem__, reverse=True)
 
-    def earlier(self, origin: Origin) -> Session | None:
+    def earlier(self, requester: Requester) -> SessionRecord | None:
         """The session that this same request has already made."""
-        session_id = origin.retry_key and self._db.get(RETRIES.of(origin.owner), origin.retry_key)
+        key = requester.retry_key
+        session_id = key and self._db.get(RETRIES.of(requester.owner), key)
         session = self._db.get(SESSIONS, session_id) if session_id else None
-        if session and session.fingerprint != origin.fingerprint:
+        if session and session.fingerprint != requester.fingerprint:
             raise IdempotencyMismatch("This Idempotency-Key was used for another request.")
         return session
 
     def create(
-        self, origin: Origin, model: str, fps: int, scene: bytes, start: Job, may_queue: bool
-    ) -> Session:
+        self, requester: Requester, model: str, fps: int, scene: bytes, start: Job, may_queue: bool
+    ) -> SessionRecord:
         """The session has no head until a worker has done the job, which takes its id."""
-        session = self._new(origin, model, fps)
+        session = self._new(requester, model, fps)
 
         def stage(change: Change) -> None:
             jobs.admit(self._db, model, may_queue)
@@ -106,14 +107,16 @@ class Sessions:
             job = replace(start, id=session.id, queued=session.created)
             jobs.enqueue(change, session, job, None)
 
-        return self._register(origin, session, stage)
+        return self._register(requester, session, stage)
 
-    def fork(self, origin: Origin, parent: Session, at: int | str | None) -> Session:
+    def fork(
+        self, requester: Requester, parent: SessionRecord, at: int | str | None
+    ) -> SessionRecord:
         db, head = self._db, self.head(parent)
         jobs.check_strikes(db.get(STRIKES, parent.id))
         step = head.step if at is None else self._locate(parent, head, at)
         session = replace(
-            self._new(origin, parent.model, parent.fps),
+            self._new(requester, parent.model, parent.fps),
             family=parent.family,
             forked_from=parent.id,
             origin=step.id,
@@ -121,7 +124,7 @@ class Sessions:
 
         def stage(change: Change) -> None:
             jobs.check_exists(db, parent)
-            history.snapshot_for(db, parent, step)
+            snapshots.snapshot_for(db, parent, step)
             stored = db.all(SNAPSHOTS.of(parent.id))
             inherited = {k: found for k, found in stored.items() if found.number <= step.number}
             for step_id, manifest in inherited.items():
@@ -130,15 +133,15 @@ class Sessions:
             change.expect(SESSIONS, parent.id, parent)
             change.put(HEADS, session.id, Head(head.setup, step, frames_made=step.frames))
             try:
-                for file in history.files_of(inherited):
+                for file in snapshots.files_of(inherited):
                     db.blobs.copy(f"{parent.id}/{file}", f"{session.id}/{file}")
             except FileNotFoundError:
                 if db.all(SNAPSHOTS.of(parent.id)) == stored:
                     raise
 
-        return self._register(origin, session, stage)
+        return self._register(requester, session, stage)
 
-    def undo(self, session: Session, to: int | str | None, retry_key: str | None) -> None:
+    def undo(self, session: SessionRecord, to: int | str | None, retry_key: str | None) -> None:
         db = self._db
         while True:
             head = self.head(session)
@@ -150,10 +153,10 @@ class Sessions:
             elif acts and not any(jobs.steps_done(job, head) for job in acts):
                 step = head.step
             elif head.step.act:
-                step = history.read_step(db, session, head.step.act.start)
+                step = lineage.read_step(db, session, head.step.act.start)
             else:
                 raise NothingToUndo("This session is at its photo, so there is nothing to undo.")
-            history.snapshot_for(db, session, step)
+            snapshots.snapshot_for(db, session, step)
 
             keys = (*head.undo_keys[-7:], retry_key) if retry_key else head.undo_keys
             # A cancelled act leaves a record, so it counts toward the session's limit.
@@ -165,53 +168,53 @@ class Sessions:
                 jobs.finish(change, session, job, outcome)
             change.put(CONTROLS, session.id, None).put(USED, session.id, db.now())
             change.post(LIVE.of(session.id), messages.pack(messages.position("reset", after)))
-            if jobs.ring(change, session.id, db.get(LEASES, session.id)).apply():
+            if jobs.wake(change, session.id, db.get(LEASES, session.id)).apply():
                 return
 
-    def share(self, session: Session) -> str:
+    def share(self, session: SessionRecord) -> str:
         while not (token := self._db.get(SHARES, session.id)):
             jobs.check_exists(self._db, session)
             change = self._db.change().expect(SESSIONS, session.id, session)
             change.swap(SHARES, session.id, None, token_urlsafe(24)).apply()
         return token
 
-    def revoke(self, session: Session) -> None:
+    def revoke(self, session: SessionRecord) -> None:
         change = self._db.change().expect(SESSIONS, session.id, session)
         change.put(SHARES, session.id, None)
         change.post(LIVE.of(session.id), messages.pack({"type": "revoked"})).apply()
 
-    def _locate(self, session: Session, head: Head, step: int | str) -> StepRecord:
+    def _locate(self, session: SessionRecord, head: Head, step: int | str) -> StepRecord:
         if isinstance(step, str):
-            return history.find_step(self._db, session, step)
+            return lineage.find_step(self._db, session, step)
         if step > head.step.number:
             raise InvalidInput(f"This session is at step {head.step.number}; name one up to that.")
         if step == 0:
-            return history.read_step(self._db, session, head.setup.root)
-        return history.lineage(self._db, session, head.step, step)[0]
+            return lineage.read_step(self._db, session, head.setup.root)
+        return lineage.steps_up_to(self._db, session, head.step, step)[0]
 
-    def _new(self, origin: Origin, model: str, fps: int) -> Session:
+    def _new(self, requester: Requester, model: str, fps: int) -> SessionRecord:
         session_id = new_id()
-        return Session(
+        return SessionRecord(
             id=session_id,
-            owner=origin.owner,
+            owner=requester.owner,
             family=session_id,
             model=model,
             fps=fps,
             created=self._db.now(),
             max_frames=round(self._limits.minutes * 60 * fps),
             max_bytes=round(self._limits.gigabytes * 1e9),
-            retry_key=origin.retry_key,
-            fingerprint=origin.fingerprint,
+            retry_key=requester.retry_key,
+            fingerprint=requester.fingerprint,
         )
 
     def _register(
-        self, origin: Origin, session: Session, stage: Callable[[Change], None]
-    ) -> Session:
+        self, requester: Requester, session: SessionRecord, stage: Callable[[Change], None]
+    ) -> SessionRecord:
         """Write a session's blobs, then its records. Until then the blobs count as trash."""
         db = self._db
         db.change().put(TRASH, session.id, (session.family, db.now() + _STAGING_S)).apply()
         try:
-            while not (earlier := self.earlier(origin)):
+            while not (earlier := self.earlier(requester)):
                 change = db.change().put(TRASH, session.id, None)
                 stage(change)
                 change.put(SESSIONS, session.id, session).put(USED, session.id, session.created)

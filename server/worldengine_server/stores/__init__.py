@@ -1,7 +1,7 @@
 """Where bytes are kept: Redis or SQLite behind `base.Store`, and `blobs.Blobs` for large ones."""
 
 from worldengine.errors import InvalidInput, UnreadableSnapshot
-from worldengine_server.stores.base import Batch, Store
+from worldengine_server.stores.base import Store, WriteBatch
 from worldengine_server.stores.blobs import Blobs
 
 FORMAT = b"1"
@@ -21,7 +21,7 @@ def open_store(redis_url: str | None, data: str) -> Store:
     else:
         raise InvalidInput("Without --redis, --data must be a folder on this machine.")
 
-    store.apply(Batch([("meta", "format", None)], [("meta", "format", FORMAT)]))
+    store.apply(WriteBatch([("meta", "format", None)], [("meta", "format", FORMAT)]))
     if store.get("meta", ["format"]) != [FORMAT]:
         raise UnreadableSnapshot("A later release wrote this store; upgrade worldengine.")
     return store

@@ -11,14 +11,14 @@ START = "0"
 """The cursor before a stream's first entry."""
 
 
-class Entry(NamedTuple):
+class StreamEntry(NamedTuple):
     stream: str
     cursor: str
     data: bytes
 
 
 @dataclass
-class Batch:
+class WriteBatch:
     """Writes that happen together, and only if every expectation holds. None means absent."""
 
     expected: list[tuple[str, str, bytes | None]] = field(default_factory=list)
@@ -40,10 +40,10 @@ class Store(Protocol):
 
     def items(self, table: str) -> dict[str, bytes]: ...
 
-    def apply(self, batch: Batch) -> bool:
+    def apply(self, batch: WriteBatch) -> bool:
         """Whether the expectations held."""
 
-    def read(self, cursors: Mapping[str, str], wait_s: float = 0) -> list[Entry]:
+    def read(self, cursors: Mapping[str, str], wait_s: float = 0) -> list[StreamEntry]:
         """The entries after each stream's cursor, in order, waiting a while if there are none."""
 
     def now(self) -> float:

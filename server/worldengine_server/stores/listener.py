@@ -4,7 +4,7 @@ from collections.abc import Callable
 from threading import Event, Thread
 
 from worldengine_server.errors import StoreUnavailable
-from worldengine_server.stores.base import START, Entry, Store
+from worldengine_server.stores.base import START, Store, StreamEntry
 
 _WAIT_S = 0.25
 
@@ -12,7 +12,7 @@ _WAIT_S = 0.25
 class Listener:
     """`deliver` runs on the listener's thread. A stream added is heard within a quarter second."""
 
-    def __init__(self, store: Store, stream: str, deliver: Callable[[Entry], object]) -> None:
+    def __init__(self, store: Store, stream: str, deliver: Callable[[StreamEntry], object]) -> None:
         self._store = store
         self._deliver = deliver
         self._cursors = {stream: [START]}

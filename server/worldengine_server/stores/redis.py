@@ -11,7 +11,7 @@ from redis.retry import Retry
 
 from worldengine.errors import InvalidInput
 from worldengine_server.errors import StoreUnavailable
-from worldengine_server.stores.base import Batch, Entry
+from worldengine_server.stores.base import StreamEntry, WriteBatch
 
 _PREFIX = "worldengine:"
 _CLOCK_TRUSTED_S = 10
@@ -59,7 +59,7 @@ class RedisStore:
         with _reached():
             return {k.decode(): v for k, v in self._redis.hgetall(_PREFIX + table).items()}
 
-    def apply(self, batch: Batch) -> bool:
+    def apply(self, batch: WriteBatch) -> bool:
         operations = [
             *((t, "absent" if v is None else "equal", k, v or b"") for t, k, v in batch.expected),
             *((t, "remove" if v is None else "put", k, v or b"") for t, k, v in batch.writes),
@@ -70,12 +70,12 @@ class RedisStore:
         with _reached():
             return bool(self._apply(keys, [x for operation in operations for x in operation[1:]]))
 
-    def read(self, cursors: Mapping[str, str], wait_s: float = 0) -> list[Entry]:
+    def read(self, cursors: Mapping[str, str], wait_s: float = 0) -> list[StreamEntry]:
         streams = {_PREFIX + stream: cursor for stream, cursor in cursors.items()}
         with _reached():
             found = self._redis.xread(streams, block=round(wait_s * 1000) or None)
         return [
-            Entry(stream.decode().removeprefix(_PREFIX), cursor.decode(), fields[b"data"])
+            StreamEntry(stream.decode().removeprefix(_PREFIX), cursor.decode(), fields[b"data"])
             for stream, entries in found
             for cursor, fields in entries
         ]

@@ -10,7 +10,7 @@ from threading import Lock
 
 from worldengine.errors import DiskFull
 from worldengine_server.errors import StoreUnavailable
-from worldengine_server.stores.base import Batch, Entry
+from worldengine_server.stores.base import StreamEntry, WriteBatch
 
 _SCHEMA = """
 PRAGMA auto_vacuum = FULL;
@@ -53,7 +53,7 @@ class SqliteStore:
         with self._reached():
             return dict(self._db.execute("SELECT key, value FROM cells WHERE name = ?", (table,)))
 
-    def apply(self, batch: Batch) -> bool:
+    def apply(self, batch: WriteBatch) -> bool:
         run = self._db.execute
         with self._reached(), self._db:
             run("BEGIN IMMEDIATE")
@@ -72,7 +72,7 @@ class SqliteStore:
                 run("DELETE FROM entries WHERE name = ?", (name,))
             return True
 
-    def read(self, cursors: Mapping[str, str], wait_s: float = 0) -> list[Entry]:
+    def read(self, cursors: Mapping[str, str], wait_s: float = 0) -> list[StreamEntry]:
         deadline = time.monotonic() + wait_s
         wanted, seen = json.dumps(cursors), None
         while True:
@@ -83,7 +83,7 @@ class SqliteStore:
             if newest != seen and (rows or seen is not None):
                 self._last_news = now
             if rows or now >= deadline:
-                return [Entry(name, str(cursor), data) for name, cursor, data in rows]
+                return [StreamEntry(name, str(cursor), data) for name, cursor, data in rows]
             seen = newest
             # SQLite cannot wake another process, so poll: fast while there is traffic.
             time.sleep(min(max((now - self._last_news) / 200, _FASTEST_POLL_S), _SLOWEST_POLL_S))

@@ -13,7 +13,7 @@ from worldengine.snapshot import Snapshot
 from worldengine.world import Step
 from worldengine_server import messages
 from worldengine_server.errors import StoreUnavailable
-from worldengine_server.state import history, jobs
+from worldengine_server.state import jobs, lineage, snapshots
 from worldengine_server.state.database import Change, Database
 from worldengine_server.state.records import (
     FENCES,
@@ -25,13 +25,13 @@ from worldengine_server.state.records import (
     STRIKES,
     USED,
     WORLD,
+    ControlRecord,
     Head,
     Job,
     Manifest,
     Outcome,
-    Session,
-    Setup,
-    Steering,
+    SessionRecord,
+    SetupRecord,
     StepRecord,
 )
 
@@ -47,7 +47,7 @@ class Claim:
     """A worker's right to write to one session."""
 
     db: Database
-    session: Session
+    session: SessionRecord
     fence: str
 
     def change(self) -> Change:
@@ -67,14 +67,14 @@ class Draft:
 
     record: StepRecord
     step: Step
-    cause: Job | Steering
+    cause: Job | ControlRecord
     ends_job: bool
     snapshot: Snapshot | None
     cloud: Cloud | None
     inspection: tuple[Pixels, tuple[Pixels, ...]] | None
 
 
-def commit(claim: Claim, before: Head | Setup, draft: Draft) -> Head:
+def commit(claim: Claim, before: Head | SetupRecord, draft: Draft) -> Head:
     """Store a step after `before`, or as the first. Raises `Superseded` if it comes too late."""
     db, session = claim.db, claim.session
     head = before if isinstance(before, Head) else Head(before, draft.record)
@@ -120,7 +120,7 @@ def _encode(draft: Draft, epoch: int, fps: int) -> tuple[StepRecord, bytes]:
     if draft.cloud:
         xyz, rgb = draft.cloud.points(MAP_POINTS)
         parts |= {"points": messages.float32(xyz), "colours": rgb.tobytes()}
-    steering = draft.cause if isinstance(draft.cause, Steering) else None
+    steering = draft.cause if isinstance(draft.cause, ControlRecord) else None
     header = {
         "type": "step",
         "epoch": epoch,
@@ -141,14 +141,16 @@ def _add_snapshot(claim: Claim, change: Change, step: StepRecord, snapshot: Snap
     """Returns the blobs that nothing will need once the change is applied."""
     db, table = claim.db, SNAPSHOTS.of(claim.session.id)
     stored = db.all(table)
-    stored[step.id] = history.save_snapshot(db, step, snapshot, stored)
+    stored[step.id] = snapshots.save_snapshot(db, step, snapshot, stored)
     _make_current(claim, change, stored[step.id], snapshot)
-    act_start = history.read_step(db, claim.session, step.act.start) if step.act else step
-    kept = history.worth_keeping(stored, act_start)
+    act_start = lineage.read_step(db, claim.session, step.act.start) if step.act else step
+    kept = snapshots.worth_keeping(stored, act_start)
     change.put(table, step.id, stored[step.id])
     for dropped in stored.keys() - kept.keys():
         change.put(table, dropped, None)
-    return [f"{step.session}/{file}" for file in history.files_of(stored) - history.files_of(kept)]
+    return [
+        f"{step.session}/{file}" for file in snapshots.files_of(stored) - snapshots.files_of(kept)
+    ]
 
 
 def _make_current(claim: Claim, change: Change, manifest: Manifest, snapshot: Snapshot) -> None:

@@ -14,7 +14,7 @@ from worldengine.io.ply import to_ply
 from worldengine.io.scene import Scene
 from worldengine.io.video import encode_png
 from worldengine.world import Step, World
-from worldengine_server.state import history
+from worldengine_server.state import lineage, snapshots
 from worldengine_server.state.records import Job, StepRecord
 from worldengine_server.worker.commit import Claim
 from worldengine_server.worker.models import Models
@@ -102,15 +102,15 @@ class Cursor:
         """Replay from where the world stands if that is on the way, else from a snapshot."""
         if self._world and self._at == target.id:
             return self._world
-        manifest = history.snapshot_for(self._db, self._session, target)
-        line = history.lineage(self._db, self._session, target, manifest.number)
+        manifest = snapshots.snapshot_for(self._db, self._session, target)
+        line = lineage.steps_up_to(self._db, self._session, target, manifest.number)
         ids = [step.id for step in line]
         self.rebuilding, started = True, perf_counter()
         try:
             if self._world is None or self._at not in ids:
                 self.close()
                 parts = yield from self.offload(
-                    history.load_snapshot, self._db, self._session, manifest
+                    snapshots.load_snapshot, self._db, self._session, manifest
                 )
                 self._world, self._at = self._models.engine.restore(parts), ids[0]
             for step in line[ids.index(self._at) + 1 :]:
@@ -129,7 +129,7 @@ class Cursor:
 
         step = self._recent.get(self._session.id, target.id)
         if step is None and target.parent and 0 <= job.index < len(target.poses) - 1:
-            world = yield from self.seek(history.read_step(self._db, self._session, target.parent))
+            world = yield from self.seek(lineage.read_step(self._db, self._session, target.parent))
             step = yield from self.follow(world, target.id, target.poses, target.prompt)
         if step:
             frame, depth = step.frames[job.index], step.depth

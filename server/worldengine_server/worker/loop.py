@@ -14,8 +14,8 @@ from worldengine.errors import DiskFull
 from worldengine_server.errors import StoreUnavailable
 from worldengine_server.state import jobs
 from worldengine_server.state.database import Database, new_id
+from worldengine_server.state.pool import LEASE_S, Pool
 from worldengine_server.state.records import (
-    BELL,
     FENCES,
     JOBS,
     LEASES,
@@ -23,12 +23,12 @@ from worldengine_server.state.records import (
     POOL,
     SESSIONS,
     STRIKES,
+    WAKEUPS,
     WORKERS,
     WORLD,
     Lease,
     WorkerStatus,
 )
-from worldengine_server.state.scheduler import LEASE_S, Pool, Turns
 from worldengine_server.stores.base import START
 from worldengine_server.stores.listener import Listener
 from worldengine_server.worker.commit import Claim
@@ -36,6 +36,7 @@ from worldengine_server.worker.config import WorkerConfig
 from worldengine_server.worker.cursor import RecentSteps
 from worldengine_server.worker.models import Models
 from worldengine_server.worker.resident import Resident
+from worldengine_server.worker.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Worker:
         self.models = Models(config)
         self._db, self._config = db, config
         self._residents: dict[str, Resident] = {}
-        self._turns = Turns()
+        self._scheduler = Scheduler()
         self._recent = RecentSteps()
         self._threads = ThreadPoolExecutor(4, "commit")
         self._news: SimpleQueue[str | None] = SimpleQueue()
@@ -75,8 +76,10 @@ class Worker:
         log.info("Worker started", extra={"worker": self.name, "pid": os.getpid()})
         heart = Thread(target=self._keep_beating, name="heartbeat", daemon=True)
         heart.start()
-        bell = BELL.of(self.name).name
-        listener = Listener(self._db.store, bell, lambda entry: self._news.put(entry.data.decode()))
+        wakeups = WAKEUPS.of(self.name).name
+        listener = Listener(
+            self._db.store, wakeups, lambda entry: self._news.put(entry.data.decode())
+        )
         listener.follow(POOL.name, START)
         self.models.load_in_background(self._beat)
 
@@ -119,7 +122,7 @@ class Worker:
     def _give_a_turn(self) -> None:
         started = time.monotonic()
         ready = {s: r.live for s, r in self._runnable().items() if r.ready(started)}
-        if (session_id := self._turns.pick(ready, started)) is None:
+        if (session_id := self._scheduler.pick(ready, started)) is None:
             return
         resident = self._residents[session_id]
         resident.contended = any(r.working for r in self._residents.values() if r is not resident)
@@ -127,7 +130,7 @@ class Worker:
         if isinstance(resident.waits_for, Future):
             resident.waits_for.add_done_callback(lambda _: self._news.put(None))
         now = time.monotonic()
-        self._turns.charge(
+        self._scheduler.charge(
             session_id, ready[session_id], now - started, now, resident.cursor.stepping
         )
 

@@ -6,8 +6,8 @@ from worldengine.arrays import Pose
 from worldengine.world import Step, World
 from worldengine_server.state import jobs
 from worldengine_server.state.database import new_id
-from worldengine_server.state.history import MILESTONE_EVERY
-from worldengine_server.state.records import Act, Head, Job, Setup, Steering, StepRecord
+from worldengine_server.state.records import Act, ControlRecord, Head, Job, SetupRecord, StepRecord
+from worldengine_server.state.snapshots import MILESTONE_EVERY
 from worldengine_server.worker.commit import Claim, Draft, commit
 from worldengine_server.worker.cursor import Cursor, Task
 from worldengine_server.worker.models import Models
@@ -32,7 +32,9 @@ class Pipeline:
     def start(self, job: Job) -> Task[None]:
         root = new_id()
         world, step = yield from self._cursor.start(job, root)
-        setup = Setup(world.setup.camera, world.setup.settings, world.setup.depth_source, root)
+        setup = SetupRecord(
+            world.setup.camera, world.setup.settings, world.setup.depth_source, root
+        )
         self._send(setup, world, self._record(root, None, None, step), step, job, ends_job=True)
 
     def resume(self, head: Head) -> Task[World]:
@@ -42,7 +44,12 @@ class Pipeline:
         return (yield from self._cursor.seek(head.step))
 
     def take(
-        self, world: World, act: Act, poses: Pose, cause: Job | Steering, ends_job: bool = False
+        self,
+        world: World,
+        act: Act,
+        poses: Pose,
+        cause: Job | ControlRecord,
+        ends_job: bool = False,
     ) -> Task[None]:
         """Compute a step and begin its commit."""
         step_id = new_id()
@@ -90,11 +97,11 @@ class Pipeline:
 
     def _send(
         self,
-        before: Head | Setup,
+        before: Head | SetupRecord,
         world: World,
         record: StepRecord,
         step: Step,
-        cause: Job | Steering,
+        cause: Job | ControlRecord,
         ends_job: bool,
     ) -> None:
         draft = Draft(

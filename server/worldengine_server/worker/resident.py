@@ -12,7 +12,7 @@ from worldengine.errors import StepFailed, WorldEngineError
 from worldengine_server.control import moves, plan_step
 from worldengine_server.errors import Quarantined, StoreUnavailable
 from worldengine_server.schemas import Problem
-from worldengine_server.state import history, jobs
+from worldengine_server.state import jobs, lineage
 from worldengine_server.state.database import new_id
 from worldengine_server.state.records import (
     CONTROLS,
@@ -22,16 +22,16 @@ from worldengine_server.state.records import (
     LEASES,
     STRIKES,
     Act,
+    ControlRecord,
     Head,
     Job,
     Outcome,
-    Steering,
 )
-from worldengine_server.state.scheduler import live_lead
 from worldengine_server.worker.commit import Claim, Superseded
 from worldengine_server.worker.cursor import Cursor, RecentSteps, Task, Wait
 from worldengine_server.worker.models import Models
 from worldengine_server.worker.pipeline import Pipeline
+from worldengine_server.worker.scheduler import live_lead
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +62,8 @@ class Resident:
         self._stirred = True
         self._epoch = 0
         self._jobs: list[Job] = []
-        self._steering: Steering | None = None
-        self._settled: Steering | None = None
+        self._steering: ControlRecord | None = None
+        self._settled: ControlRecord | None = None
         self._plays_until = 0.0
 
     @property
@@ -181,7 +181,7 @@ class Resident:
             self._plays_until = max(self._plays_until, time.monotonic()) + seconds
             walked_s += seconds
 
-    def _settle(self, steering: Steering) -> Task[None]:
+    def _settle(self, steering: ControlRecord) -> Task[None]:
         yield from self._pipeline.flush()
         self._settled = replace(steering, sent=0)
         about = {"control": steering.control.number, "viewer": steering.viewer}
@@ -192,7 +192,7 @@ class Resident:
         while time.monotonic() < deadline and not (self.leaving or self._jobs or self._control()):
             yield time.monotonic() + 0.01
 
-    def _control(self) -> Steering | None:
+    def _control(self) -> ControlRecord | None:
         """The control to plan_step by, if it is fresh and has somewhere to go."""
         steering = self._steering
         if not steering or replace(steering, sent=0) == self._settled:
@@ -206,7 +206,7 @@ class Resident:
             if self._pipeline.inspected:
                 yield from self.cursor.offload(self.claim.show, head.step.id, *world.inspect())
         else:
-            step = history.read_step(self._db, self._session, job.step) if job.step else head.step
+            step = lineage.read_step(self._db, self._session, job.step) if job.step else head.step
             data = yield from self.cursor.answer(job, step)
             yield from self.cursor.offload(self._db.blobs.put, job.answer(self._session), data)
         if not jobs.finish(self.claim.change(), self._session, job, Outcome("")).apply():

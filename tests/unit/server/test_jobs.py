@@ -18,15 +18,15 @@ from worldengine_server.state.records import (
     Head,
     Job,
     Offer,
-    Session,
-    Setup,
+    SessionRecord,
+    SetupRecord,
     StepRecord,
     WorkerStatus,
 )
 
-SESSION = Session("s", "owner", "s", "preview", 16, 0.0, 1000, 1000)
+SESSION = SessionRecord("s", "owner", "s", "preview", 16, 0.0, 1000, 1000)
 ROOT = StepRecord("r", "s", None, None, 0, 0, b"", "", "r", "r", "r", {})
-HEAD = Head(Setup(Camera.centred(16, 16), Settings(), "layout", "r"), ROOT)
+HEAD = Head(SetupRecord(Camera.centred(16, 16), Settings(), "layout", "r"), ROOT)
 JOB = Job("j", "act", action=Keys(keys="w"))
 
 

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from worldengine.family import PREVIEW
 from worldengine_server.schemas import ModelInfo
+from worldengine_server.state.pool import Pool
 from worldengine_server.state.records import Lease, Offer, ViewerStatus, WorkerStatus
-from worldengine_server.state.scheduler import Pool, Turns, live_lead
+from worldengine_server.worker.scheduler import Scheduler, live_lead
 
 NOW = 100.0
 
@@ -89,7 +90,7 @@ def test_placement_fills_but_never_exceeds_memory_and_frame_rate(liveness, slots
 
 
 def time_given(costs, liveness, turns=None, start=0.0):
-    turns, now, given = turns or Turns(), start, Counter()
+    turns, now, given = turns or Scheduler(), start, Counter()
     while now < start + 100:
         session = turns.pick(liveness, now)
         now += costs[session]
@@ -99,7 +100,7 @@ def time_given(costs, liveness, turns=None, start=0.0):
 
 
 def test_time_is_shared_evenly_whatever_the_slices_and_however_late_one_joins():
-    turns, costs = Turns(), {"short": 0.05, "long": 1}
+    turns, costs = Scheduler(), {"short": 0.05, "long": 1}
     time_given(costs, {"short": False}, turns)
     given = time_given(costs, {"short": False, "long": False}, turns, start=100)
     assert given["short"] == pytest.approx(given["long"], abs=1.5)
@@ -111,7 +112,7 @@ def test_live_goes_first_but_batch_never_starves():
 
 
 def test_a_short_step_is_interrupted_only_for_a_live_one():
-    turns, ready = Turns(), {"a": False, "b": False}
+    turns, ready = Scheduler(), {"a": False, "b": False}
     turns.charge(turns.pick(ready, 0), False, 0.3, 0.3, mid_step=True)
     assert turns.pick(ready, 0.3) == "a"
     turns.charge("a", False, 0.8, 1.1, mid_step=True)

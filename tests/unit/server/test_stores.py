@@ -10,7 +10,7 @@ from tests.support.redis import RedisServer, free_port
 from worldengine.errors import DiskFull, InvalidInput, UnreadableSnapshot
 from worldengine_server.errors import StoreUnavailable
 from worldengine_server.stores import open_store
-from worldengine_server.stores.base import START, Batch
+from worldengine_server.stores.base import START, WriteBatch
 from worldengine_server.stores.blobs import Blobs
 
 
@@ -30,7 +30,7 @@ def store(connect):
 
 def test_values_come_back_as_they_went_in(store, connect):
     values = {"empty": b"", "bytes": bytes(range(256)), "'\"\n 雪": b"x" * 2**20}
-    assert store.apply(Batch(writes=[("t", key, value) for key, value in values.items()]))
+    assert store.apply(WriteBatch(writes=[("t", key, value) for key, value in values.items()]))
     assert connect().items("t") == values
     assert store.keys("t") == set(values)
     assert store.get("t", ["empty", "missing"]) == [b"", None]
@@ -40,8 +40,8 @@ def test_values_come_back_as_they_went_in(store, connect):
 
 @pytest.mark.parametrize(("key", "expected"), [("a", b"2"), ("a", None), ("b", b""), ("e", None)])
 def test_a_failed_expectation_changes_nothing(store, key, expected):
-    store.apply(Batch(writes=[("t", "a", b"1"), ("t", "e", b"")]))
-    batch = Batch(
+    store.apply(WriteBatch(writes=[("t", "a", b"1"), ("t", "e", b"")]))
+    batch = WriteBatch(
         [("t", "a", b"1"), ("t", key, expected)], [("u", "a", b"3")], [("s", 4, b"x")], ["t"]
     )
     assert not store.apply(batch)
@@ -54,7 +54,7 @@ def test_racing_writers_each_win_once(connect):
             while True:
                 (before,) = store.get("t", ["n"])
                 after = b"%d" % (int(before or 0) + 1)
-                if store.apply(Batch([("t", "n", before)], [("t", "n", after)])):
+                if store.apply(WriteBatch([("t", "n", before)], [("t", "n", after)])):
                     break
 
     with ThreadPoolExecutor(4) as threads:
@@ -64,7 +64,7 @@ def test_racing_writers_each_win_once(connect):
 
 def test_streams_keep_their_newest_entries_in_order(store):
     for number in range(12):
-        store.apply(Batch(posts=[("s", 3, b"%d" % number), ("other", 1, b"")]))
+        store.apply(WriteBatch(posts=[("s", 3, b"%d" % number), ("other", 1, b"")]))
     entries = store.read({"s": START})
     assert [entry.data for entry in entries] == [b"9", b"10", b"11"]
     assert store.read({"s": entries[0].cursor}) == entries[1:]
@@ -75,17 +75,17 @@ def test_a_waiting_reader_is_woken_by_another_connection(store, connect):
     with ThreadPoolExecutor(1) as threads:
         waiting = threads.submit(connect().read, {"a": START, "b": START}, 4)
         time.sleep(0.05)
-        store.apply(Batch(posts=[("b", 1, b"news")]))
+        store.apply(WriteBatch(posts=[("b", 1, b"news")]))
         assert [(entry.stream, entry.data) for entry in waiting.result()] == [("b", b"news")]
 
 
 def test_a_cursor_outlives_its_dropped_stream(store):
-    store.apply(Batch(writes=[("t", "a", b"1")], posts=[("s", 2, b"old")]))
+    store.apply(WriteBatch(writes=[("t", "a", b"1")], posts=[("s", 2, b"old")]))
     (old,) = store.read({"s": START})
-    store.apply(Batch(drops=["s", "t"]))
+    store.apply(WriteBatch(drops=["s", "t"]))
     assert (store.items("t"), store.read({"s": START})) == ({}, [])
     time.sleep(0.002)
-    store.apply(Batch(posts=[("s", 2, b"new")]))
+    store.apply(WriteBatch(posts=[("s", 2, b"new")]))
     assert [entry.data for entry in store.read({"s": old.cursor})] == [b"new"]
 
 
@@ -94,7 +94,7 @@ def test_the_clock_is_unix_time(store):
 
 
 def test_another_format_is_refused(store, connect):
-    store.apply(Batch(writes=[("meta", "format", b"2")]))
+    store.apply(WriteBatch(writes=[("meta", "format", b"2")]))
     with pytest.raises(UnreadableSnapshot, match="upgrade"):
         connect()
 

@@ -1,4 +1,4 @@
-"""Which worker gets a session, and whose turn it is on a worker. Pure: no store, no clock."""
+"""Which worker gets a session. Pure: no store, no clock."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -8,9 +8,6 @@ from worldengine_server.schemas import ModelInfo
 from worldengine_server.state.records import Lease, ViewerStatus, WorkerStatus
 
 LEASE_S = 2.5
-BATCH_STARVES_S = 2.0
-STEP_GRACE_S = 1.0
-"""A step keeps its turn among equals this long, since a switch in mid-step may copy a KV cache."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Pool:
         return lease.worker in self.workers
 
     def waiting(self) -> list[str]:
-        """Sessions without a worker or without a live seat: live ones first, then by age."""
+        """Sessions that lack a worker or reserved time: live ones first, then by age."""
 
         def turn(session: str) -> tuple[bool, float, str]:
             return not self.leases[session].live(self.now), self.leases[session].since, session
@@ -57,10 +54,12 @@ class Pool:
         for session in self.waiting():
             lease = self.leases[session]
             roomy = [name for name in self._open_workers() if load.has_slot(name, lease)]
-            seats = [n for n in roomy if lease.live(self.now) and load.has_seat(n, lease.model)]
-            if seats or (roomy and not self.held(lease)):
-                name = lease.worker if lease.worker in seats else min(seats or roomy, key=load.rank)
-                placed[session] = replace(lease, worker=name, seated=bool(seats))
+            timely = [n for n in roomy if lease.live(self.now) and load.has_time(n, lease.model)]
+            if timely or (roomy and not self.held(lease)):
+                name = (
+                    lease.worker if lease.worker in timely else min(timely or roomy, key=load.rank)
+                )
+                placed[session] = replace(lease, worker=name, seated=bool(timely))
                 load.move(lease, placed[session])
         return placed
 
@@ -107,8 +106,8 @@ class _Load:
             return False
         return lease.worker == worker or self._slots[worker][lease.model] < offer.slots
 
-    def has_seat(self, worker: str, model: str) -> bool:
-        """The first live session always has one, however slow its model."""
+    def has_time(self, worker: str, model: str) -> bool:
+        """The first live session always fits, however slow its model."""
         taken = self._pace[worker]
         return not taken or taken + self._pool.workers[worker].offers[model].pace <= 1
 
@@ -124,45 +123,3 @@ class _Load:
             self._slots[lease.worker][lease.model] += sign
             if lease.seated and lease.live(self._pool.now):
                 self._pace[lease.worker] += sign * worker.offers[lease.model].pace
-
-
-class Turns:
-    """Live sessions go first, and among equals the one that has had the least time."""
-
-    def __init__(self) -> None:
-        # For live and for batch: the seconds that each session is ahead of the last one picked.
-        # Time spent away earns no credit, or a newcomer would shut the others out.
-        self._ahead: dict[bool, dict[str, float]] = {True: {}, False: {}}
-        self._batch_served = 0.0
-        self._mid_step: tuple[str, float] | None = None
-
-    def pick(self, ready: Mapping[str, bool], now: float) -> str | None:
-        """`ready` says of each session that could run whether it is live."""
-        if all(ready.values()):
-            self._batch_served = now
-        live = any(ready.values()) and now - self._batch_served < BATCH_STARVES_S
-        rivals, ahead = [s for s in ready if ready[s] == live], self._ahead[live]
-        if self._mid_step and self._mid_step[0] in rivals and now < self._mid_step[1]:
-            return self._mid_step[0]
-        self._mid_step = None
-        chosen = min(rivals, key=lambda session: ahead.get(session, 0), default=None)
-        level = ahead.get(chosen or "", 0)
-        self._ahead[live] = {s: seconds - level for s, seconds in ahead.items() if seconds > level}
-        return chosen
-
-    def charge(self, session: str, live: bool, seconds: float, now: float, mid_step: bool) -> None:
-        self._ahead[live][session] = self._ahead[live].get(session, 0) + seconds
-        self._mid_step = (
-            (self._mid_step or (session, now - seconds + STEP_GRACE_S)) if mid_step else None
-        )
-        if not live:
-            self._batch_served = now
-
-
-def live_lead(step_seconds: float, cost_s: float, contended: bool) -> float:
-    """How long before the viewer runs out of video the next live step should start.
-
-    The later it starts, the newer the control that it answers. With others on the worker it
-    may have to wait, so it takes the whole step that it is allowed.
-    """
-    return step_seconds if contended else min(step_seconds, 1.5 * cost_s + 0.05)

@@ -1,55 +1,20 @@
-"""A session's past: lines of steps, and the snapshots that they are replayed from."""
+"""The snapshots that a session's steps are replayed from."""
 
 from collections.abc import Mapping
 from hashlib import sha256
 
 from worldengine.snapshot import Snapshot
-from worldengine_server.errors import NotFound, OutOfReach
+from worldengine_server.errors import OutOfReach
 from worldengine_server.state.database import Database
-from worldengine_server.state.records import SNAPSHOTS, STEPS, WORLD, Manifest, Session, StepRecord
+from worldengine_server.state.records import SNAPSHOTS, WORLD, Manifest, SessionRecord, StepRecord
 
 KEPT_RECENT = 4
 MILESTONE_EVERY = 8
 KEPT_MILESTONES = 7
 """Recent snapshots make undo quick; every eighth is kept for longer, so that it reaches far."""
 
-_LONGEST_WALK = 500
 
-
-def lineage(db: Database, session: Session, last: StepRecord, first: int) -> list[StepRecord]:
-    """The steps from number `first` to `last`."""
-    table = STEPS.of(session.family)
-    loaded = db.all(table) if last.number - first > _LONGEST_WALK else {}
-    line = [last]
-    while line[-1].number > first and (parent := line[-1].parent):
-        line.append(loaded.get(parent) or read_step(db, session, parent))
-    return line[::-1]
-
-
-def act_steps(db: Database, session: Session, last: StepRecord) -> list[StepRecord]:
-    """The steps of `last`'s act, up to and with it."""
-    return lineage(db, session, last, last.act.start_number + 1 if last.act else 0)
-
-
-def read_step(db: Database, session: Session, step_id: str) -> StepRecord:
-    if step := db.get(STEPS.of(session.family), step_id):
-        return step
-    raise NotFound("This session has no such step.")
-
-
-def find_step(db: Database, session: Session, step_id: str) -> StepRecord:
-    """A step that a caller names: the session's own or one it inherited, never a sibling's."""
-    step = read_step(db, session, step_id)
-    if step.session == session.id:
-        return step
-    if session.origin:
-        origin = read_step(db, session, session.origin)
-        if lineage(db, session, origin, step.number)[0].id == step.id:
-            return step
-    raise NotFound("This session has no such step.")
-
-
-def snapshot_for(db: Database, session: Session, step: StepRecord) -> Manifest:
+def snapshot_for(db: Database, session: SessionRecord, step: StepRecord) -> Manifest:
     found = db.some(SNAPSHOTS.of(session.id), [step.base, step.milestone])
     if manifest := found.get(step.base) or found.get(step.milestone):
         return manifest
@@ -59,7 +24,7 @@ def snapshot_for(db: Database, session: Session, step: StepRecord) -> Manifest:
     )
 
 
-def load_snapshot(db: Database, session: Session, manifest: Manifest) -> Snapshot:
+def load_snapshot(db: Database, session: SessionRecord, manifest: Manifest) -> Snapshot:
     """The current world comes from the store, and older ones from blobs."""
     return {
         part: db.get(WORLD.of(session.id), file) or db.blobs.get(f"{session.id}/{file}")

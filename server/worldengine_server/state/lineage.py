@@ -1,0 +1,42 @@
+"""A session's past: each step has a parent, back to the photo."""
+
+from worldengine_server.errors import NotFound
+from worldengine_server.state.database import Database
+from worldengine_server.state.records import STEPS, SessionRecord, StepRecord
+
+_MOST_SINGLE_READS = 500
+
+
+def steps_up_to(
+    db: Database, session: SessionRecord, last: StepRecord, first: int
+) -> list[StepRecord]:
+    """The steps from number `first` to `last`."""
+    table = STEPS.of(session.family)
+    loaded = db.all(table) if last.number - first > _MOST_SINGLE_READS else {}
+    line = [last]
+    while line[-1].number > first and (parent := line[-1].parent):
+        line.append(loaded.get(parent) or read_step(db, session, parent))
+    return line[::-1]
+
+
+def act_steps(db: Database, session: SessionRecord, last: StepRecord) -> list[StepRecord]:
+    """The steps of `last`'s act, up to and with it."""
+    return steps_up_to(db, session, last, last.act.start_number + 1 if last.act else 0)
+
+
+def read_step(db: Database, session: SessionRecord, step_id: str) -> StepRecord:
+    if step := db.get(STEPS.of(session.family), step_id):
+        return step
+    raise NotFound("This session has no such step.")
+
+
+def find_step(db: Database, session: SessionRecord, step_id: str) -> StepRecord:
+    """A step that a caller names: the session's own or one it inherited, never a sibling's."""
+    step = read_step(db, session, step_id)
+    if step.session == session.id:
+        return step
+    if session.origin:
+        origin = read_step(db, session, session.origin)
+        if steps_up_to(db, session, origin, step.number)[0].id == step.id:
+            return step
+    raise NotFound("This session has no such step.")
