@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from secrets import token_hex
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -33,6 +33,10 @@ class Table(Generic[T]):
     def encode(self, value: T | None) -> bytes | None:
         return None if value is None else self.dump(value)
 
+    def normalise(self, stored: bytes | None) -> bytes | None:
+        """The bytes that this release would write for a stored value."""
+        return None if stored is None else self.dump(self.load(stored))
+
 
 def json_table(name: str, kind: type[T]) -> Table[T]:
     codec = TypeAdapter(kind)
@@ -49,14 +53,19 @@ class Stream:
 
 
 class Change:
-    """Writes that happen together, and only if every expectation holds. None means absent."""
+    """Writes that happen together, and only if every expectation holds. None means absent.
+
+    An expectation is about a value, not its bytes: a record that another release wrote, with
+    fewer fields or in another order, meets it if it loads as the expected value.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._batch = WriteBatch()
+        self._expected: list[tuple[Table[Any], str, bytes | None]] = []
 
     def expect(self, table: Table[T], key: str, value: T | None) -> Self:
-        self._batch.expected.append((table.name, key, table.encode(value)))
+        self._expected.append((table, key, table.encode(value)))
         return self
 
     def put(self, table: Table[T], key: str, value: T | None) -> Self:
@@ -75,7 +84,16 @@ class Change:
         return self
 
     def apply(self) -> bool:
-        return self._store.apply(self._batch)
+        """Whether the expectations held. Nearly always the stored bytes are this release's."""
+        cells = [(table.name, key, data) for table, key, data in self._expected]
+        while not self._store.apply(replace(self._batch, expected=cells)):
+            cells = []
+            for table, key, wanted in self._expected:
+                (stored,) = self._store.get(table.name, [key])
+                if table.normalise(stored) != table.normalise(wanted):
+                    return False
+                cells.append((table.name, key, stored))
+        return True
 
 
 @dataclass(frozen=True)
