@@ -23,6 +23,10 @@ class ModelUnavailable(WorldEngineError):
     code = "model_unavailable"
 
 
+class HubUnreachable(ModelUnavailable):
+    """The hub or the network failed for now. Loading again later resumes the download."""
+
+
 class CheckpointMismatch(ModelUnavailable):
     """The weights are there, but are not the ones expected."""
 

@@ -1,27 +1,21 @@
 """Weights by name, from a folder and from a hub, and what is said when they are wrong."""
 
-import errno
-import hashlib
-import json
 import shutil
 import subprocess
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from threading import Thread
-from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import FROZEN, PATHS, WAN_CAMERA, tiny_engine, tiny_weights
+from tests.support.hub import Hub
 from worldengine import family as registry
-from worldengine.errors import CheckpointMismatch, DiskFull, InvalidInput, ModelUnavailable
+from worldengine.errors import CheckpointMismatch, InvalidInput, ModelUnavailable
 from worldengine.models.magicworld import inventory
 from worldengine.models.magicworld.transformer import load_dit, save_dit
-from worldengine.runtime import hub, probe
+from worldengine.runtime import probe
 
 TOKENIZER = f"{FROZEN}/google/umt5-xxl/tokenizer.json"
 CONFIG = str(Path(PATHS["magicworld"]).with_name("config.json"))
@@ -152,57 +146,10 @@ def test_a_wrong_folder_or_device_is_explained(tmp_path):
         identity("magicworld", device="cuda:99")
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Serves the tiny weights as the hub would."""
-
-    commit = "1" * 40
-
-    def do_GET(self):
-        self.server.requests += 1
-        words = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
-        folder, body = tiny_weights().joinpath(*words[:2]), b""
-        if self.server.status == 200 and words[2] == "resolve":
-            body = folder.joinpath(*words[4:]).read_bytes()
-        elif self.server.status == 200:
-            files = [
-                {"type": "file", "path": str(p.relative_to(folder)), "size": p.stat().st_size}
-                | {"oid": hashlib.sha1(p.read_bytes()).hexdigest()}
-                for p in folder.rglob("*")
-                if p.is_file()
-            ]
-            about = {"id": "/".join(words[:2]), "sha": self.commit}
-            body = json.dumps(files if words[2] == "tree" else about).encode()
-        self.send_response(self.server.status)
-        self.send_header("X-Repo-Commit", self.commit)
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
-def served(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.status, server.requests = 200, 0
-        url = f"http://127.0.0.1:{server.server_port}"
-        for name, value in {
-            "ENDPOINT": url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+def served(tmp_path):
+    with Hub(tiny_weights()) as hub, hub.in_this_process(tmp_path / "hub"):
+        yield hub
 
 
 def test_a_download_tells_size_licence_and_progress_and_happens_once(served):
@@ -217,9 +164,9 @@ def test_a_download_tells_size_licence_and_progress_and_happens_once(served):
     assert "Downloading MagicWorld-Fast (0.0 GB, CC BY-NC-SA 4.0 (non-commercial))" in told
     assert "Loading magicworld-fast" in told
     assert all(done == total > 0 for done, total in told.values())
-    served.requests = 0
+    served.requests.clear()
     identity("magicworld-fast", weights=None)
-    assert served.requests == 0
+    assert not served.requests
 
 
 def test_the_inventory_downloads_what_a_model_lacks(served):
@@ -227,25 +174,6 @@ def test_the_inventory_downloads_what_a_model_lacks(served):
     assert all(inventory.differences(engine.spec(), engine.runtime).values())
     inventory.download(engine.spec(), engine.runtime)
     assert list(inventory.differences(engine.spec(), engine.runtime).values()) == [[]] * 5
-
-
-@pytest.mark.parametrize("status", [401, 403, 404])
-def test_a_refused_download_is_one_line(served, status):
-    served.status = status
-    with pytest.raises(ModelUnavailable, match=rf"^[^\n]*refused it \(HTTP {status}\)[^\n]*$"):
-        identity("magicworld", weights=None)
-
-
-def test_a_full_disk_is_reported_before_and_during_a_download(served, monkeypatch):
-    def fail(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(hub, "hf_hub_download", fail)
-    with pytest.raises(DiskFull, match="too little for the download"):
-        identity("magicworld", weights=None)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    with pytest.raises(DiskFull, match="too little for its"):
-        identity("magicworld", weights=None)
 
 
 @pytest.mark.parametrize(
