@@ -6,8 +6,11 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
 
+# One of PyTorch's own builds, such as cu126. PyPI's is for CUDA 13 and needs driver 580.
+ARG TORCH_BUILD=
 COPY constraints.txt /src/
-RUN pip install --no-cache-dir --constraint /src/constraints.txt torch
+RUN pip install --no-cache-dir --constraint /src/constraints.txt torch \
+    ${TORCH_BUILD:+--index-url https://download.pytorch.org/whl/$TORCH_BUILD}
 COPY . /src
 RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
 

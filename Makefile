@@ -2,10 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The NVIDIA driver's major version, if there is one.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -oE '^[0-9]+')
+# One of PyTorch's own builds in place of PyPI's, which is for CUDA 13 and needs driver 580.
+TORCH_BUILD ?= $(shell [ "$(DRIVER)" -lt 580 ] 2>/dev/null && echo cu126)
+TORCH := $(TORCH_BUILD:%=.venv/.torch-%)
 
-.PHONY: serve test lint soak gpu mini tools
+.PHONY: compiler serve test lint soak gpu mini tools
 
-serve: .venv/.serve
+serve: .venv/.serve $(if $(DRIVER),compiler)
 	$(BIN)/worldengine serve $(ARGS)
 
 test: lint tools
@@ -20,7 +25,7 @@ lint: .venv/.dev node_modules
 soak: .venv/.dev tools
 	$(BIN)/pytest -m soak -s $(ARGS)
 
-gpu: .venv/.dev
+gpu: .venv/.dev compiler
 	timeout 480 $(BIN)/pytest -m soak -s tests/gpu $(ARGS)
 
 mini: .venv/.dev
@@ -28,6 +33,13 @@ mini: .venv/.dev
 
 tools:
 	@.ci/tools redis-server chromium curl jq
+
+# torch.compile builds kernels at run time. The server also runs without these, but more slowly.
+compiler: | $(BIN)/pip
+	@.ci/tools gcc g++ || echo "Install gcc and g++: the models cannot be compiled without them." >&2
+	@[ -f "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] \
+	    || .ci/tools "$$($(BIN)/python -c 'import sys; print("python%d.%d-dev" % sys.version_info[:2])')" \
+	    || echo "Install Python's headers (Python.h): the models cannot be compiled without them." >&2
 
 node_modules: package-lock.json
 	@.ci/tools npm
@@ -39,10 +51,15 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || .ci/tools python3-venv
 	$(PYTHON) -m venv .venv
 
-.venv/.serve: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.torch-%: constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --index-url https://download.pytorch.org/whl/$* "$$(grep ^torch== $<)+$*"
+	@rm -f .venv/.torch-*
+	@touch $@
+
+.venv/.serve: pyproject.toml constraints.txt $(TORCH) | $(BIN)/pip
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.dev: pyproject.toml constraints.txt $(TORCH) | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.serve
