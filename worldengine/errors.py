@@ -49,6 +49,12 @@ class StepFailed(WorldEngineError):
     code = "step_failed"
 
 
+class GroupLost(WorldEngineError):
+    """A member of the engine's group died or hung. Worlds are unchanged, and need a new engine."""
+
+    code = "group_lost"
+
+
 class UnreadableSnapshot(WorldEngineError):
     """A later release wrote the snapshot, or it is damaged."""
 

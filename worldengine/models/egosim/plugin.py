@@ -80,9 +80,10 @@ class EpipolarLayers(Plugin):
         poses_1F44 = torch.tensor(poses_F44, dtype=torch.float32, device=device)[None]
         return Geometry.of(patch_rays(lens_of(camera)[None].to(device), poses_1F44, rows, columns))
 
+    def acts_on(self, layer: int) -> bool:
+        return str(layer) in self.layers
+
     def forward(self, layer: int, tokens_BLD: Tensor, geometry: Geometry) -> Tensor:
-        if str(layer) not in self.layers:
-            return tokens_BLD.new_zeros(())
         # The released models' history tokens come last and have no pose.
         posed = geometry.code_BLC.shape[1]
         change_BLD = self.layers[str(layer)](tokens_BLD[:, :posed], geometry)

@@ -66,6 +66,9 @@ class Plugin(nn.Module):
         """The geometry of one step, from a pose for each latent frame and the token grid."""
         raise NotImplementedError
 
+    def acts_on(self, layer: int) -> bool:
+        return True
+
 
 class CameraAdapter(nn.Module):
     def __init__(self, config: DiTConfig):
@@ -201,7 +204,7 @@ class DiT(nn.Module):
         """Run the blocks. History tokens are dropped in the last."""
         for layer, block in enumerate(self.blocks):
             tokens_BLD = block(
-                self._plugged(layer, tokens_BLD, given),
+                self.plugged(layer, tokens_BLD, given),
                 time_B6D,
                 given.rotary,
                 attention[layer] if attention else attend,
@@ -212,9 +215,11 @@ class DiT(nn.Module):
         return tokens_BLD
 
     def unembed(self, tokens_BLD: Tensor, time_BD: Tensor, shape: torch.Size) -> Tensor:
+        return self.unpatch(self.head(tokens_BLD, time_BD), shape)
+
+    def unpatch(self, patches: Tensor, shape: torch.Size) -> Tensor:
         frames, height, width = shape[2:]
         side = self.config.patch
-        patches: Tensor = self.head(tokens_BLD, time_BD)
         patches = patches.view(len(patches), frames, height // side, width // side, side, side, -1)
         return patches.permute(0, 6, 1, 2, 4, 3, 5).reshape(len(patches), -1, frames, height, width)
 
@@ -223,21 +228,29 @@ class DiT(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Show clean frames to `attention`, stopping at the last block's keys and values."""
         _, time_B6D = self.embed_time(clean_BCFHW.new_zeros(1))
-        tokens_BLD = self.embed(clean_BCFHW, given)
+        return self.up_to_keys(self.embed(clean_BCFHW, given), time_B6D, given, attention)
+
+    def up_to_keys(
+        self, tokens_BLD: Tensor, time_B6D: Tensor, given: Conditioning, attention: Sequence[Attend]
+    ) -> tuple[Tensor, Tensor]:
         last = len(self.blocks) - 1
         for layer in range(last):
             tokens_BLD = self.blocks[layer](
-                self._plugged(layer, tokens_BLD, given),
+                self.plugged(layer, tokens_BLD, given),
                 time_B6D,
                 given.rotary,
                 attention[layer],
                 given.contexts[layer],
                 given.text_weight_BL1,
             )
-        tokens_BLD = self._plugged(last, tokens_BLD, given)
+        tokens_BLD = self.plugged(last, tokens_BLD, given)
         return self.blocks[last].project(tokens_BLD, time_B6D, given.rotary)[1:]
 
-    def _plugged(self, layer: int, tokens_BLD: Tensor, given: Conditioning) -> Tensor:
-        if self.plugin is not None:
+    def heads_held(self, tokens: int) -> int:
+        """How many heads' keys reach `attention` here, in a pass over so many tokens."""
+        return self.config.num_heads
+
+    def plugged(self, layer: int, tokens_BLD: Tensor, given: Conditioning) -> Tensor:
+        if self.plugin is not None and self.plugin.acts_on(layer):
             tokens_BLD = tokens_BLD + self.plugin(layer, tokens_BLD, given.geometry)
         return tokens_BLD

@@ -108,7 +108,8 @@ class Mini(nn.Module):
         angles = rotary(torch.arange(count, device=sigma_B.device), rows, columns, 32)
         for layer, block in enumerate(self.blocks):
             assert isinstance(block, Block)
-            tokens_BLD = tokens_BLD + self.plugin(layer, tokens_BLD, geometry)
+            if self.plugin.acts_on(layer):
+                tokens_BLD = tokens_BLD + self.plugin(layer, tokens_BLD, geometry)
             context = block.cross_attn.read(sources_BSD, None)
             wanted = rows * columns if layer == len(self.blocks) - 1 else None
             tokens_BLD = block(tokens_BLD, time_B6D, angles, attend, context, weights_BLS, wanted)
