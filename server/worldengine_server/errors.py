@@ -53,6 +53,22 @@ class StoreUnavailable(WorldEngineError):
     code = "store_unavailable"
 
 
+class DataUnavailable(WorldEngineError):
+    """The folder or bucket of blobs is read-only or out of reach."""
+
+    code = "data_unavailable"
+
+
+class Damaged(WorldEngineError):
+    """Stored data is missing or fails its check. Only a backup brings it back."""
+
+    code = "damaged"
+
+
+class DamagedStep(Damaged):
+    """A step's video, which a worker may be able to make again."""
+
+
 STATUS = {
     "unauthorized": 401,
     "forbidden": 403,
@@ -64,6 +80,7 @@ STATUS = {
     "checkpoint_mismatch": 409,
     "unreadable_snapshot": 409,
     "out_of_reach": 410,
+    "damaged": 410,
     "too_large": 413,
     "invalid_input": 422,
     "idempotency_mismatch": 422,
@@ -73,5 +90,6 @@ STATUS = {
     "internal": 500,
     "model_unavailable": 503,
     "store_unavailable": 503,
+    "data_unavailable": 503,
     "disk_full": 507,
 }

@@ -25,6 +25,10 @@ class Table(Generic[T]):
     name: str
     dump: Callable[[T], bytes]
     load: Callable[[bytes], T]
+    grows: bool = False
+    """A full store takes no new values for this table."""
+    synced: bool = False
+    """A change to this table is one that callers rely on, so it must survive a power cut."""
 
     def of(self, owner: str) -> Self:
         """The table of this kind that belongs to one session, family or key."""
@@ -38,9 +42,9 @@ class Table(Generic[T]):
         return None if stored is None else self.dump(self.load(stored))
 
 
-def json_table(name: str, kind: type[T]) -> Table[T]:
+def json_table(name: str, kind: type[T], grows: bool = False, synced: bool = False) -> Table[T]:
     codec = TypeAdapter(kind)
-    return Table(name, codec.dump_json, codec.validate_json)
+    return Table(name, codec.dump_json, codec.validate_json, grows, synced)
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Change:
 
     def put(self, table: Table[T], key: str, value: T | None) -> Self:
         self._batch.writes.append((table.name, key, table.encode(value)))
+        self._batch.grows |= table.grows and value is not None
+        self._batch.synced |= table.synced
         return self
 
     def swap(self, table: Table[T], key: str, before: T | None, after: T | None) -> Self:

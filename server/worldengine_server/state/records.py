@@ -202,10 +202,10 @@ class ViewerStatus:
 
 
 # By session id.
-SESSIONS = json_table("sessions", SessionRecord)
-HEADS = json_table("heads", Head)
+SESSIONS = json_table("sessions", SessionRecord, grows=True, synced=True)
+HEADS = json_table("heads", Head, synced=True)
 USED = json_table("used", float)
-SHARES = json_table("shares", str)
+SHARES = json_table("shares", str, synced=True)
 LEASES = json_table("leases", Lease)
 FENCES = json_table("fences", str)
 """A token that is new with each claim, and that every write of a worker expects."""
@@ -220,12 +220,12 @@ TRASH = json_table("trash", tuple[str, float])
 JOBS = json_table("jobs", Job)
 OUTCOMES = json_table("outcomes", Outcome)
 SNAPSHOTS = json_table("snapshots", Manifest)
-WORLD = Table[bytes]("world", bytes, bytes)
+WORLD = Table[bytes]("world", bytes, bytes, grows=True)
 """The parts of the newest snapshot, by file name, for as long as the session is active."""
 LIVE = Stream("live", 8)
 
 # One of each for a family.
-STEPS = json_table("steps", StepRecord)
+STEPS = json_table("steps", StepRecord, grows=True)
 MEMBERS = json_table("members", str)
 """Each living session's origin."""
 
@@ -234,7 +234,7 @@ OWNED = json_table("owned", float)
 RETRIES = json_table("retries", str)
 
 WORKERS = json_table("workers", WorkerStatus)
-META = json_table("meta", str)
+META = json_table("meta", str, synced=True)
 WAKEUPS = Stream("wakeups", 256)
 """One for each worker: the ids of its sessions that have news."""
 POOL = Stream("pool", 1)

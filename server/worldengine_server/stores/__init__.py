@@ -21,7 +21,8 @@ def open_store(redis_url: str | None, data: str) -> Store:
     else:
         raise InvalidInput("Without --redis, --data must be a folder on this machine.")
 
-    store.apply(WriteBatch([("meta", "format", None)], [("meta", "format", FORMAT)]))
+    if store.get("meta", ["format"]) == [None]:
+        store.apply(WriteBatch([("meta", "format", None)], [("meta", "format", FORMAT)]))
     if store.get("meta", ["format"]) != [FORMAT]:
         raise UnreadableSnapshot("A later release wrote this store; upgrade worldengine.")
     return store

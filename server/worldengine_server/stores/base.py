@@ -29,6 +29,11 @@ class WriteBatch:
     """Stream, how many of its entries to keep, and the new entry."""
     drops: list[str] = field(default_factory=list)
     """Whole tables and streams."""
+    grows: bool = False
+    """Whether this adds to what is kept for good. A full store refuses only these, with
+    `DiskFull`, so that reading and deleting go on."""
+    synced: bool = False
+    """Whether this must survive a power cut. Redis follows its own `appendfsync`."""
 
 
 class Store(Protocol):

@@ -6,14 +6,24 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from worldengine.errors import DiskFull, InvalidInput
+from worldengine_server.errors import DataUnavailable
+
+_LEAST_FREE_BYTES = 8 << 20
+_FULL = "The disk that holds the server's data (--data) is full. Delete some sessions."
 
 
 class Blobs:
+    """A blob appears whole or not at all, and survives a power cut once its write returns.
+
+    Any call may raise `DiskFull` or `DataUnavailable`.
+    """
+
     def __init__(self, location: str) -> None:
         try:
             self._files, root = url_to_fs(location)
@@ -27,52 +37,101 @@ class Blobs:
 
     def get(self, name: str) -> bytes:
         """Raises `FileNotFoundError` if there is no such blob."""
-        return bytes(self._files.cat_file(self._path(name)))
+        with _reached("read", passing=FileNotFoundError):
+            return bytes(self._files.cat_file(self._path(name)))
 
     def put(self, name: str, data: bytes) -> None:
-        with self._writing(name) as path:
-            self._files.pipe_file(path, data)
+        with _reached("write to"):
+            if self.folder:
+                _write_durably(Path(self._path(name)), data)
+            else:
+                self._files.pipe_file(self._path(name), data)
 
     def copy(self, source: str, target: str) -> None:
-        with self._writing(target) as path:
-            if self.folder:
-                with suppress(OSError):
-                    return os.link(self._path(source), path)
-            self._files.cp_file(self._path(source), path)
-        return None
+        """Raises `FileNotFoundError` if there is no such blob."""
+        with _reached("write to", passing=FileNotFoundError):
+            if not self.folder:
+                self._files.cp_file(self._path(source), self._path(target))
+                return
+            path = Path(self._path(target))
+            with suppress(OSError):  # not every file system has hard links
+                _make_durably(path.parent)
+                path.hardlink_to(self._path(source))
+                _sync(path.parent)
+                return
+        self.put(target, self.get(source))
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
-            with suppress(FileNotFoundError):
+            with _reached("delete from"), suppress(FileNotFoundError):
                 self._files.rm_file(self._path(name))
 
     def matching(self, pattern: str) -> set[str]:
-        self._files.invalidate_cache()
-        return {path.removeprefix(self._path("")) for path in self._files.glob(self._path(pattern))}
+        with _reached("read"):
+            self._files.invalidate_cache()
+            paths = self._files.glob(self._path(pattern))
+        return {path.removeprefix(self._path("")) for path in paths}
 
     def clear(self, folder: str, keep: Collection[str] = ()) -> None:
         """Remove all of a folder's blobs but `keep`."""
-        if keep:
-            self.remove(self.matching(f"{folder}/*").difference(keep))
-        elif self.folder:
-            shutil.rmtree(self._path(folder), ignore_errors=True)
-        else:
-            self._files.invalidate_cache()
-            with suppress(FileNotFoundError):
+        if not keep:
+            with suppress(Exception):  # the quick way; whatever it leaves raises the cause below
+                self._files.invalidate_cache()
                 self._files.rm(self._path(folder), recursive=True)
+        self.remove(self.matching(f"{folder}/*").difference(keep))
+
+    def check(self) -> None:
+        """Raise what storing a step would raise now."""
+        with _reached("read"):
+            full = self.folder and shutil.disk_usage(self.folder).free < _LEAST_FREE_BYTES
+        if full:
+            raise DiskFull(_FULL)
+        name = f"probe-{token_hex(8)}"
+        self.put(name, b"probe")
+        self.remove([name])
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
-    @contextmanager
-    def _writing(self, name: str) -> Iterator[str]:
-        path = self._path(name)
-        try:
-            if self.folder:
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
-            yield path
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            self.remove([name])
-            raise DiskFull("The server's data disk is full. Delete some sessions.") from error
+
+@contextmanager
+def _reached(verb: str, passing: type[OSError] | tuple[()] = ()) -> Iterator[None]:
+    try:
+        yield
+    except passing:
+        raise
+    except Exception as error:  # each of fsspec's drivers has errors of its own
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFull(_FULL) from error
+        cause = getattr(error, "strerror", None) or error
+        raise DataUnavailable(f"Cannot {verb} the server's data (--data): {cause}") from error
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    _make_durably(path.parent)
+    partial = path.with_name(f"partial-{token_hex(8)}")
+    try:
+        partial.write_bytes(data)
+        # Nothing refers to the name yet, so it may come first and share the data's journal entry.
+        partial.replace(path)
+    except OSError:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+    _sync(path)
+    _sync(path.parent)
+
+
+def _make_durably(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_durably(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -9,7 +9,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from worldengine.errors import InvalidInput
+from worldengine.errors import DiskFull, InvalidInput
 from worldengine_server.errors import StoreUnavailable
 from worldengine_server.stores.base import StreamEntry, WriteBatch
 
@@ -60,9 +60,21 @@ class RedisStore:
             return {k.decode(): v for k, v in self._redis.hgetall(_PREFIX + table).items()}
 
     def apply(self, batch: WriteBatch) -> bool:
+        try:
+            return self._run(batch)
+        except DiskFull:
+            if batch.grows:
+                raise
+            return self._run(batch, first=[("nothing", "drop", "", b"")])
+
+    def _run(self, batch: WriteBatch, first: Sequence[tuple[str, str, str, bytes]] = ()) -> bool:
+        """At `maxmemory`, Redis refuses a script unless its first write is a removal."""
+        writes = {(table, key): value for table, key, value in batch.writes}
         operations = [
+            *first,
             *((t, "absent" if v is None else "equal", k, v or b"") for t, k, v in batch.expected),
-            *((t, "remove" if v is None else "put", k, v or b"") for t, k, v in batch.writes),
+            *((t, "put", k, v) for (t, k), v in writes.items() if v is not None),
+            *((t, "remove", k, b"") for (t, k), v in writes.items() if v is None),
             *((stream, "post", str(keep), data) for stream, keep, data in batch.posts),
             *((name, "drop", "", b"") for name in batch.drops),
         ]
@@ -98,4 +110,6 @@ def _reached() -> Iterator[None]:
     try:
         yield
     except redis.RedisError as error:
+        if "'maxmemory'" in str(error):
+            raise DiskFull("Redis is full: raise its maxmemory, or delete sessions.") from error
         raise StoreUnavailable(f"Redis is unavailable; try again shortly. {error}") from error

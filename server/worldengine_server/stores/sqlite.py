@@ -1,21 +1,23 @@
 """The embedded store: one SQLite file, shared by the API and its worker process."""
 
+import errno
 import json
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Lock
+from typing import TypeVar
 
 from worldengine.errors import DiskFull
 from worldengine_server.errors import StoreUnavailable
 from worldengine_server.stores.base import StreamEntry, WriteBatch
+from worldengine_server.stores.reserve import Reserve
 
 _SCHEMA = """
 PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
 PRAGMA journal_size_limit = 8000000;
 CREATE TABLE IF NOT EXISTS cells (name TEXT, key TEXT, value BLOB, PRIMARY KEY (name, key));
 CREATE TABLE IF NOT EXISTS entries (cursor INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT, data BLOB);
@@ -28,6 +30,9 @@ _READ = """SELECT name, cursor, data FROM json_each(?) AS wanted
     CROSS JOIN entries ON name = wanted.key AND cursor > CAST(wanted.value AS INTEGER)
     ORDER BY cursor"""
 _FASTEST_POLL_S, _SLOWEST_POLL_S = 0.001, 0.02
+_FULL = "SQLITE_FULL", "SQLITE_IOERR_SHMSIZE", errno.ENOSPC, errno.EDQUOT
+
+T = TypeVar("T")
 
 
 class SqliteStore:
@@ -35,9 +40,10 @@ class SqliteStore:
         self._path = path
         self._lock = Lock()
         self._last_news = 0.0
+        self._reserve = Reserve(path.with_name("reserve"))
         with self._reached():
             self._db = sqlite3.connect(path, 10, isolation_level=None, check_same_thread=False)
-            self._db.executescript(_SCHEMA)
+        self._with_reserve(lambda: self._db.executescript(_SCHEMA))
 
     def get(self, table: str, keys: Sequence[str]) -> list[bytes | None]:
         with self._reached():
@@ -54,8 +60,16 @@ class SqliteStore:
             return dict(self._db.execute("SELECT key, value FROM cells WHERE name = ?", (table,)))
 
     def apply(self, batch: WriteBatch) -> bool:
+        if not batch.grows:
+            return self._with_reserve(lambda: self._write(batch))
+        with self._reached():
+            self._reserve.fill()
+            return self._write(batch)
+
+    def _write(self, batch: WriteBatch) -> bool:
         run = self._db.execute
-        with self._reached(), self._db:
+        run(f"PRAGMA synchronous = {'FULL' if batch.synced else 'NORMAL'}")
+        with self._db:
             run("BEGIN IMMEDIATE")
             if any(self._value(table, key) != value for table, key, value in batch.expected):
                 return False
@@ -95,12 +109,26 @@ class SqliteStore:
         rows = self._db.execute(_GET, (table, key)).fetchall()
         return rows[0][0] if rows else None
 
+    def _with_reserve(self, write: Callable[[], T]) -> T:
+        while True:
+            try:
+                with self._reached():
+                    return write()
+            except DiskFull:
+                with self._reached():
+                    if not self._reserve.release():
+                        raise
+                    # Once the log has been copied into the database, its space is used again.
+                    with suppress(sqlite3.DatabaseError):
+                        self._db.execute("PRAGMA wal_checkpoint").fetchall()
+
     @contextmanager
     def _reached(self) -> Iterator[None]:
         try:
             with self._lock:
                 yield
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
-                raise DiskFull(f"The disk that holds {self._path} is full; free some.") from error
+        except (sqlite3.DatabaseError, OSError) as error:
+            if (error.errno if isinstance(error, OSError) else error.sqlite_errorname) in _FULL:
+                message = f"The disk that holds {self._path} is full. Delete some sessions."
+                raise DiskFull(message) from error
             raise StoreUnavailable(f"Cannot use {self._path}: {error}.") from error

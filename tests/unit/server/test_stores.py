@@ -1,6 +1,7 @@
 """One contract for both stores, and one for blobs in a folder and behind a URL."""
 
 import errno
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,15 +129,35 @@ def test_blobs_are_copied_listed_and_cleared(scheme, tmp_path):
 
 
 def test_a_full_disk_is_named_and_leaves_no_half_blob(tmp_path, monkeypatch):
-    def fill_up(files, path, data):
-        files.touch(path)
+    def fill_up(path, data):
+        path.touch()
         raise OSError(errno.ENOSPC, "No space left on device")
 
     blobs = Blobs(str(tmp_path))
-    monkeypatch.setattr("fsspec.implementations.local.LocalFileSystem.pipe_file", fill_up)
+    monkeypatch.setattr("pathlib.Path.write_bytes", fill_up)
     with pytest.raises(DiskFull, match="full"):
         blobs.put("a/1", b"data")
     assert blobs.matching("*/*") == set()
+
+
+def test_a_blob_and_the_names_that_lead_to_it_are_synced(tmp_path, monkeypatch):
+    blobs, synced = Blobs(str(tmp_path)), set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    blobs.put("a/1", b"data")
+    blobs.copy("a/1", "b/1")
+    assert synced == {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))}
+
+
+def test_a_full_redis_refuses_only_what_grows(tmp_path):
+    with RedisServer(tmp_path) as redis:
+        open_store(redis.url, str(tmp_path)).apply(WriteBatch(writes=[("t", "a", b"1")]))
+        redis.client.config_set("maxmemory", 1)
+        store, writes = open_store(redis.url, str(tmp_path)), [("t", "a", None), ("t", "b", b"2")]
+        with pytest.raises(DiskFull, match="Redis"):
+            store.apply(WriteBatch(writes=writes, grows=True))
+        assert store.items("t") == {"a": b"1"}
+        assert store.apply(WriteBatch([("t", "a", b"1")], writes, [("s", 1, b"")]))
+        assert store.items("t") == {"b": b"2"}
 
 
 def test_a_data_folder_that_cannot_be_made_is_named(tmp_path):
