@@ -84,8 +84,8 @@ def test_whole_graphs_compile_at_load_and_never_again(model, reference, fresh_co
         return graph
 
     assert psnr(compiled_worlds(model, backend), reference[model]) > 60
-    # Six for the decoder; the rest do not grow with the blocks or the length of the cache.
-    assert len(graphs) == {CHUNK: 6 + 7, CAUSAL: 6 + 3}[model]
+    # Four for each of the VAE's widths; the rest do not grow with the blocks or the cache.
+    assert len(graphs) == {CHUNK: 12 + 7, CAUSAL: 12 + 3}[model]
 
 
 @pytest.mark.soak

@@ -13,10 +13,12 @@ def to_video(frames_THW3: Pixels | Tensor, device: torch.device) -> Tensor:
 
 
 def to_frames(video_BCTHW: Tensor) -> Pixels:
-    """Waits for the device."""
-    finite = video_BCTHW.isfinite().all()
-    levels = video_BCTHW[0].movedim(0, -1).float().add(1).mul_(127.5).round_().clamp_(0, 255)
-    frames: Pixels = levels.byte().contiguous().cpu().numpy()
-    if not finite:
+    """Waits for the device. From a GPU, the frames are in pinned memory until they are dropped."""
+    video_THWC = video_BCTHW[0].movedim(0, -1)
+    total = video_THWC.sum(dtype=torch.float32)
+    levels = video_THWC.to(torch.float32, copy=True).add_(1).mul_(127.5).round_().clamp_(0, 255)
+    on_host = levels.byte().contiguous().to("cpu", non_blocking=levels.is_cuda)
+    if not total.isfinite():  # reading this also waits for the copy, which was queued before
         raise StepFailed("The model's output holds NaN. The world is unchanged; try again.")
+    frames: Pixels = on_host.numpy()
     return frames

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from worldengine.models.wan.vae import CodecState
+from worldengine.models.wan.vae_layers import CodecState
 
 
 def _conv(before: int, after: int, stride: int = 1, bias: bool = True) -> nn.Conv2d:
@@ -74,7 +74,8 @@ class TinyVAE(nn.Module):
         pieces = [_run(self.encoder, piece, stream) for piece in video_BCTHW.split(4, 2)]
         return torch.cat(pieces, 2).float()
 
-    def decode(self, latents_BCFHW: Tensor, stream: CodecState) -> Tensor:
+    def decode(self, latents_BCFHW: Tensor, stream: CodecState | None = None) -> Tensor:
+        stream = CodecState() if stream is None else stream
         first = 0 if stream else 3
         pieces = [_run(self.decoder, frame, stream) for frame in latents_BCFHW.split(1, 2)]
         return torch.cat(pieces, 2)[:, :, first:].float() * 2 - 1

@@ -4,11 +4,14 @@ Small functions are compiled, not whole networks: thirty blocks then share one c
 self-attention stays outside, so that the length of the cache causes no other.
 """
 
+from collections.abc import Callable
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from worldengine.models.wan.dit import DiT
-from worldengine.models.wan.vae import Layers, WanVAE, activate, residual
+from worldengine.models.wan.vae import WanVAE
+from worldengine.models.wan.vae_layers import Kernels
 from worldengine.runtime.accelerator import Accelerator
 from worldengine.runtime.fp8 import Fp8Linear
 from worldengine.runtime.tensors import Network
@@ -35,8 +38,21 @@ def tune_dit(dit: DiT, accelerator: Accelerator) -> DiT:
 
 
 def tune_vae(vae: WanVAE, accelerator: Accelerator) -> WanVAE:
-    vae.steady = Layers(accelerator.compiled(activate), accelerator.compiled(residual))
+    if accelerator.compiler:
+        vae.kernels = Kernels(*(_for_any_rows(accelerator.compiled(f)) for f in Kernels()))
     return channels_last(vae)
+
+
+def _for_any_rows(compiled: Callable[..., None]) -> Callable[..., None]:
+    """One compilation for each width of matrix serves every count of frames and every strip."""
+
+    def loosened(view: Tensor) -> Tensor:
+        tensor = view.detach()  # the code for a view would also depend on what it is a view of
+        if tensor.ndim == 2:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return tensor
+
+    return lambda *tensors: compiled(*(None if t is None else loosened(t) for t in tensors))
 
 
 def channels_last(network: Network) -> Network:
