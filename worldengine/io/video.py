@@ -17,7 +17,9 @@ from worldengine.arrays import Pixels
 from worldengine.errors import InvalidInput
 
 _CRF = 23
-_X264 = {"preset": "superfast", "tune": "zerolatency", "threads": "1"}
+# Threads share each frame as slices, so none is held back. Their number is fixed, since the bytes
+# depend on it.
+_X264 = {"preset": "superfast", "tune": "zerolatency", "threads": "4", "thread_type": "slice"}
 _FRAGMENTED = {"movflags": "empty_moov+default_base_moof+frag_custom+skip_trailer"}
 _SEEKABLE = {"movflags": "faststart"}
 
