@@ -30,6 +30,7 @@ def inner(function: Function) -> Function:
 
 class Canvas(NamedTuple):
     colour: Pixels
+    """It has no channels where only the shape is wanted."""
     w: Depth
     clarity: Depth
     """1 where the surface is sharp enough to show, 0 where it is not or there is none."""
@@ -41,11 +42,15 @@ class Canvas(NamedTuple):
     """The patch that drew the pixel, or -1."""
 
     @classmethod
-    def blank(cls, width: int, height: int) -> "Canvas":
+    def blank(cls, width: int, height: int, channels: int) -> "Canvas":
         shape = height, width
         w, clarity, bar = (np.zeros(shape, np.float32) for _ in range(3))
-        colour, gap = np.zeros((*shape, 3), np.uint8), np.zeros(shape, np.bool_)
+        colour, gap = np.zeros((*shape, channels), np.uint8), np.zeros(shape, np.bool_)
         return cls(colour, w, clarity, gap, bar, np.full(shape, -1, np.int16))
+
+    def rows(self, top: int, bottom: int) -> "Canvas":
+        """A view of some rows, which one thread can draw into while another has the rest."""
+        return self._make(buffer[top:bottom] for buffer in self)
 
 
 @kernel
@@ -68,7 +73,7 @@ def close_cracks(canvas: Canvas) -> None:
                 continue
             w[y, x], clarity[y, x] = w[i, j], clarity[i, j]
             gap[y, x], owner[y, x] = gap[i, j], owner[i, j]
-            for k in range(3):
+            for k in range(colour.shape[2]):
                 colour[y, x, k] = colour[i, j, k]
 
 

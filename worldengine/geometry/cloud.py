@@ -9,10 +9,11 @@ from typing import Self
 import numpy as np
 
 from worldengine.arrays import Depth, Floats, Mask, Pixels, Pose
-from worldengine.camera import Camera, invert
+from worldengine.camera import Camera
 from worldengine.geometry.canvas import Canvas, close_cracks
-from worldengine.geometry.patch import Patch
+from worldengine.geometry.patch import Patch, warps
 from worldengine.geometry.raster import TILE, draw_patch
+from worldengine.runtime.lazy import Lazy
 from worldengine.snapshot import Snapshot, nest, under
 
 MAX_TILES = 16_384
@@ -51,7 +52,10 @@ class Render:
 
     def on_grey(self) -> Pixels:
         """As the released weights expect a guide: mid-grey where nothing was seen."""
-        return np.where(self.seen[..., None], self.colour, np.uint8(127))
+        guide = np.full_like(self.colour, 127)
+        # As items of three bytes: ten times as fast as broadcasting the mask over the channels.
+        np.copyto(guide.view("V3")[..., 0], self.colour.view("V3")[..., 0], where=self.seen)
+        return guide
 
 
 @dataclass(frozen=True)
@@ -63,28 +67,28 @@ class Cloud:
     def of_photo(cls, image: Pixels, depth: Depth, camera: Camera) -> Self:
         return cls((Patch.cut(image, depth, np.eye(4), camera),))
 
-    def render(self, pose: Pose, camera: Camera, bridged: bool = False) -> Render:
+    def render(
+        self, pose: Pose, camera: Camera, bridged: bool = False, coloured: bool = True
+    ) -> Render:
         """`bridged` is for a whole picture.
 
         It fills the space behind edges with the far side's colour, and draws a surface however
         much it is enlarged.
         """
-        canvas = Canvas.blank(camera.width, camera.height)
-        T_camera_world = invert(pose)
-        for owner, patch in enumerate(self.patches):
-            T_camera_patch = T_camera_world @ patch.pose
-            draw_patch(
-                canvas,
-                owner,
-                patch.corners_N2,
-                patch.colour_NSS3,
-                patch.inverse_NSS,
-                *patch.mesh,
-                _warp(patch.camera, camera, T_camera_patch),
-                float(np.linalg.norm(T_camera_patch[:3, 3])),
-                float(camera.fx),
-                bridged,
-            )
+        canvas = Canvas.blank(camera.width, camera.height, 3 * coloured)
+        meshes = [(p.corners_N2, p.colour_NSS3, p.inverse_NSS, *p.mesh) for p in self.patches]
+        warps_N54 = warps(self.patches, pose, camera)
+
+        def draw(top: int, bottom: int) -> None:
+            rows, raised_N54 = canvas.rows(top, bottom), warps_N54.copy()
+            raised_N54[:, 1] -= top * raised_N54[:, 2]
+            for owner, (mesh, warp_54) in enumerate(zip(meshes, raised_N54, strict=True)):
+                draw_patch(rows, owner, *mesh, warp_54, float(camera.fx), bridged)
+
+        middle = camera.height // 2
+        lower = Lazy(lambda: draw(middle, camera.height)).start()
+        draw(0, middle)
+        lower()
         close_cracks(canvas)
         return Render(canvas)
 
@@ -130,16 +134,3 @@ class PendingCloud(Cloud):
     @property
     def patches(self) -> tuple[Patch, ...]:
         return self._making.result()
-
-
-def _warp(old: Camera, new: Camera, T_new_old: Pose) -> Pose:
-    """The rasteriser's description of a change of camera. It counts from pixel centres."""
-    K_old, K_new = old.matrix, new.matrix
-    K_old[:2, 2] -= 0.5
-    K_new[:2, 2] -= 0.5
-    R, t = T_new_old[:3, :3], T_new_old[:3, 3]
-    warp = np.empty((5, 4))
-    warp[:3, :3], warp[:3, 3] = K_new @ R @ np.linalg.inv(K_old), K_new @ t
-    warp[3] = 1 / old.fx, 1 / old.fy, *K_old[:2, 2]
-    warp[4] = *(-R.T @ t), new.fx / old.fx
-    return warp

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worldengine.arrays import Depth, Mask, Pixels, Pose
-from worldengine.camera import Camera, invert, transform
+from worldengine.camera import Camera
 from worldengine.geometry.cloud import Cloud, Render
 from worldengine.geometry.patch import Patch
 
@@ -34,11 +34,11 @@ def remember(
 ) -> Cloud:
     """`known` is `cloud` rendered from this view, and `depth` is in the cloud's scale."""
     # The nearest depth around each pixel, so that an edge which is a little off drops nothing.
-    clear_to = _spread(depth, np.minimum) / SEEN_THROUGH
-    doubted = known.seen & (known.depth < np.minimum(clear_to, RELIABLE_M))
+    clear_to = np.minimum(_spread(depth, np.minimum) / SEEN_THROUGH, RELIABLE_M)
+    doubted = known.seen & (known.depth < clear_to)
     if doubted.mean() > _NOTICEABLE:
         cloud = forget(cloud, clear_to, pose, camera, known.canvas.owner[doubted])
-        known = cloud.render(pose, camera)
+        known = cloud.render(pose, camera, coloured=False)
     return add_unseen(cloud, image, depth, pose, camera, ~known.seen)
 
 
@@ -47,8 +47,8 @@ def forget(
 ) -> Cloud:
     """Drop the points of the patches `owners` that are nearer than `clear_to` in this view."""
     patches = list(cloud.patches)
-    for index in np.unique(owners):
-        patches[index] = _uncontradicted(patches[index], clear_to, pose, camera)
+    for index in np.flatnonzero(np.bincount(owners)):
+        patches[index] = patches[index].without_nearer(clear_to, pose, camera)
     return Cloud(tuple(patches))
 
 
@@ -59,16 +59,6 @@ def add_unseen(
     if unseen.mean() < _NOTICEABLE:
         return cloud
     return cloud.plus(Patch.cut(image, depth, pose, camera, _spread(unseen, np.maximum)))
-
-
-def _uncontradicted(patch: Patch, clear_to: Depth, pose: Pose, camera: Camera) -> Patch:
-    points, kept = patch.grid()
-    seen_N3 = transform(invert(pose).astype(np.float32), points.reshape(-1, 3))
-    column, row = np.floor(camera.project(seen_N3)).clip(-1, 1e5).astype(int).T
-    z = seen_N3[:, 2]
-    in_view = (z > 0) & (column >= 0) & (column < camera.width) & (row >= 0) & (row < camera.height)
-    limit = clear_to[row.clip(0, camera.height - 1), column.clip(0, camera.width - 1)]
-    return patch.without(kept & (in_view & (z < limit) & (z < RELIABLE_M)).reshape(kept.shape))
 
 
 def _spread(values_HW: NDArray[Scalar], combine: np.ufunc) -> NDArray[Scalar]:

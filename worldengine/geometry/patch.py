@@ -1,5 +1,6 @@
 """The part of one view that the cloud keeps, cut into tiles so that a sliver costs little."""
 
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from worldengine.arrays import Depth, Floats, Mask, Pixels, Pose
 from worldengine.camera import Camera, invert, transform
-from worldengine.geometry.raster import TILE, measure_tiles
+from worldengine.geometry.raster import TILE, drop_nearer, measure_tiles
 from worldengine.snapshot import Snapshot, pack, unpack
 
 _SKY_FROM_M = 900
@@ -56,8 +57,17 @@ class Patch:
         """What the rasteriser needs to cull and simplify each tile."""
         return measure_tiles(self.inverse_NSS)
 
-    def without(self, dropped_NSS: Mask) -> Self:
-        return replace(self, inverse_NSS=np.where(dropped_NSS, np.float32(0), self.inverse_NSS))
+    def without_nearer(self, limit: Depth, pose: Pose, camera: Camera) -> Self:
+        """Less the points that lie nearer than the depths `limit` in the view from `pose`."""
+        warp_54 = warps([self], pose, camera)[0]
+        tiles, kept = drop_nearer(self.corners_N2, self.inverse_NSS, self.mesh[0], warp_54, limit)
+        if not len(tiles):
+            return self
+        inverse, ranges, errors = (array.copy() for array in (self.inverse_NSS, *self.mesh))
+        inverse[tiles], (ranges[tiles], errors[tiles]) = kept, measure_tiles(kept)
+        thinned = replace(self, inverse_NSS=inverse)
+        vars(thinned)["mesh"] = ranges, errors
+        return thinned
 
     def near(self, position: Floats, reach_m: float) -> "Patch":
         """The tiles that may hold a point within reach of `position`."""
@@ -104,3 +114,17 @@ class Patch:
         camera = Camera(int(width), int(height), *intrinsics)
         inverse = unpack(parts["depth"])["inverse"]
         return cls(view["pose"], camera, view["corners"], view["colour"], inverse)
+
+
+def warps(patches: Sequence[Patch], pose: Pose, camera: Camera) -> NDArray[np.float64]:
+    """`[N, 5, 4]`: how the rasteriser takes each patch to a view. It counts from pixel centres."""
+    K_N33 = np.stack([camera.matrix, *(patch.camera.matrix for patch in patches)])
+    K_N33[:, :2, 2] -= 0.5
+    K_new, K_old = K_N33[0], K_N33[1:]
+    T_new_old = invert(pose) @ np.stack([patch.pose for patch in patches])
+    R, t = T_new_old[:, :3, :3], T_new_old[:, :3, 3:]
+    warps_N54 = np.empty((len(patches), 5, 4))
+    warps_N54[:, :3, :3], warps_N54[:, :3, 3:] = K_new @ R @ np.linalg.inv(K_old), K_new @ t
+    warps_N54[:, 3, :2], warps_N54[:, 3, 2:] = 1 / K_old[:, [0, 1], [0, 1]], K_old[:, :2, 2]
+    warps_N54[:, 4, :3], warps_N54[:, 4, 3] = (-R.mT @ t)[..., 0], camera.fx / K_old[:, 0, 0]
+    return warps_N54

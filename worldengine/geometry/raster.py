@@ -82,12 +82,12 @@ def draw_patch(
     ranges_N2: Depth,
     errors: Depth,
     warp_54: NDArray[np.float64],
-    baseline_m: float,
     focal_px: float,
     bridge_gaps: bool,
 ) -> None:
     """`warp_54` is described at `_vertex`. Draw older patches first: they outrank later ones."""
     height, width = canvas.w.shape
+    baseline_m = np.sqrt(warp_54[4, 0] ** 2 + warp_54[4, 1] ** 2 + warp_54[4, 2] ** 2)
     guard = _SIGHT_LINE_RAD / max(baseline_m, 1e-9)
     max_nearing = np.inf if bridge_gaps else FADE_TO
     stack = np.empty(16, np.int64)
@@ -105,6 +105,9 @@ def draw_patch(
                 continue
             x, y, side = _square(node)
             old = w[y, x], w[y, x + side], w[y + side, x], w[y + side, x + side]
+            if min(old) == 0:
+                depth = _push_children(stack, depth, node) if side > 1 else depth
+                continue
             edge = side == 1 and max(old) > min(old) * _EDGE_RATIO
             # When the near side of an edge passes the camera, the gap behind it is still in view.
             limit = _nearest_ahead(warp_54, x0 + x, y0 + y) if edge else np.inf
@@ -119,14 +122,75 @@ def draw_patch(
             strays = error * max(baseline_m, 0.1) * focal_px * q * max(q, 1.0) > _STRAY_PX
             if side > 1 and (not usable or (strays and extent_px > 1.5)):
                 if q > 0 or error > min(old) * (_EDGE_RATIO - 1):
-                    for child in range(4):
-                        stack[depth + child] = 4 * node + 1 + child
-                    depth += 4
-            elif usable and min(a[NEARING], b[NEARING], c[NEARING], d[NEARING]) < max_nearing:
-                gap = edge and extent_px > 1 + 2 * min(a[Q], b[Q], c[Q], d[Q]) * warp_54[4, 3]
-                if bridge_gaps or not gap:
-                    _triangle(canvas, owner, guard, texture, a, b, c, gap)
-                    _triangle(canvas, owner, guard, texture, d, c, b, gap)
+                    depth = _push_children(stack, depth, node)
+                continue
+            gap = edge and extent_px > 1 + 2 * min(a[Q], b[Q], c[Q], d[Q]) * warp_54[4, 3]
+            if not usable or (gap and not bridge_gaps) or _occluded(canvas, owner, a, b, c, d):
+                continue
+            a, b = _with_nearing(warp_54, x0, y0, a), _with_nearing(warp_54, x0, y0, b)
+            c, d = _with_nearing(warp_54, x0, y0, c), _with_nearing(warp_54, x0, y0, d)
+            if min(a[NEARING], b[NEARING], c[NEARING], d[NEARING]) < max_nearing:
+                _triangle(canvas, owner, guard, texture, a, b, c, gap)
+                _triangle(canvas, owner, guard, texture, d, c, b, gap)
+
+
+@kernel
+def drop_nearer(
+    corners_N2: NDArray[np.int32],
+    w_NSS: Depth,
+    ranges_N2: Depth,
+    warp_54: NDArray[np.float64],
+    limit_HW: Depth,
+) -> tuple[NDArray[np.intp], Depth]:
+    """The tiles with points that a view sees nearer than `limit_HW`, and their `w` without them."""
+    height, width = limit_HW.shape
+    tiles, kept_NSS, count = np.empty(len(w_NSS), np.intp), np.empty_like(w_NSS), 0
+    for tile in range(len(corners_N2)):
+        x0, y0 = corners_N2[tile, 0], corners_N2[tile, 1]
+        if not _in_view(warp_54, x0, y0, ranges_N2[tile, 0], ranges_N2[tile, 1], width, height):
+            continue
+        changed = False
+        for v in range(TILE + 1):
+            for u in range(TILE + 1):
+                w = kept_NSS[count, v, u] = w_NSS[tile, v, u]
+                x, y, z = _apply(warp_54, x0 + u, y0 + v, w)
+                if w == 0 or z <= 0:
+                    continue
+                column, row = x / z + 0.5, y / z + 0.5
+                inside = 0 <= column < width and 0 <= row < height
+                if inside and z < w * limit_HW[np.uint64(row), np.uint64(column)]:
+                    kept_NSS[count, v, u], changed = 0, True
+        tiles[count] = tile
+        count += changed
+    return tiles[:count], kept_NSS[:count]
+
+
+@inner
+def _push_children(stack: NDArray[np.int64], depth: int, node: int) -> int:
+    for child in range(4):
+        stack[depth + child] = 4 * node + 1 + child
+    return depth + 4
+
+
+@inner
+def _occluded(canvas: Canvas, owner: int, a: Vertex, b: Vertex, c: Vertex, d: Vertex) -> bool:
+    """True if older patches hold every pixel around a square against its nearest corner."""
+    left, right = _span(min(a[X], b[X], c[X], d[X]), max(a[X], b[X], c[X], d[X]), canvas.w.shape[1])
+    top, bottom = _span(min(a[Y], b[Y], c[Y], d[Y]), max(a[Y], b[Y], c[Y], d[Y]), canvas.w.shape[0])
+    if left > right or top > bottom:
+        return True
+    nearest = max(a[W], b[W], c[W], d[W])
+    for row in range(np.uint64(top), np.uint64(bottom + 1)):
+        for column in range(np.uint64(left), np.uint64(right + 1)):
+            if (canvas.bar[row, column] < nearest) | (canvas.owner[row, column] == owner):
+                return False
+    return True
+
+
+@inner
+def _span(low: float, high: float, size: int) -> tuple[float, float]:
+    """The first and last pixel that a shape from `low` to `high` can cover."""
+    return max(np.ceil(low - _OVERLAP_PX), 0.0), min(np.floor(high + _OVERLAP_PX), size - 1.0)
 
 
 @inner
@@ -163,18 +227,26 @@ def _apply(m: NDArray[np.float64], x: float, y: float, w: float) -> tuple[float,
 
 @inner
 def _vertex(warp: NDArray[np.float64], x0: int, y0: int, u: int, v: int, w: float) -> Vertex:
-    """A point on the screen; q = 0 if it is missing or behind the camera.
+    """A point on the screen; q = 0 if it is behind the camera.
 
     Rows 0-2 of `warp` take (column, row, 1, w) to homogeneous screen pixels. Row 3 is the old
     (1/fx, 1/fy, cx, cy) and row 4 the new camera's position in the old one, then the zoom.
     """
     x, y, z = _apply(warp, x0 + u, y0 + v, w)
-    if w == 0 or z < _AHEAD:
+    if z < _AHEAD:
         return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    q = 1 / z
+    return x * q, y * q, q, w * q, float(u), float(v), 0.0
+
+
+@inner
+def _with_nearing(warp: NDArray[np.float64], x0: int, y0: int, vertex: Vertex) -> Vertex:
+    """The costly part of a vertex, left until it is known to be drawn."""
+    x, y, q, new_w, u, v, _ = vertex
+    w = new_w / q
     rx, ry = (x0 + u - warp[3, 2]) * warp[3, 0], (y0 + v - warp[3, 3]) * warp[3, 1]
     dx, dy, dz = rx - warp[4, 0] * w, ry - warp[4, 1] * w, 1 - warp[4, 2] * w
-    nearing = np.sqrt((rx * rx + ry * ry + 1) / (dx * dx + dy * dy + dz * dz))
-    return x / z, y / z, 1 / z, w / z, float(u), float(v), nearing
+    return x, y, q, new_w, u, v, np.sqrt((rx * rx + ry * ry + 1) / (dx * dx + dy * dy + dz * dz))
 
 
 @inner
@@ -191,10 +263,8 @@ def _triangle(
     """No later patch with a `w` below `guard` may hide what this draws."""
     colour, w_HW, clarity_HW, gap_HW, bar_HW, owner_HW = canvas
     height, width = w_HW.shape
-    left = max(np.ceil(min(a[X], b[X], c[X]) - _OVERLAP_PX), 0.0)
-    right = min(np.floor(max(a[X], b[X], c[X]) + _OVERLAP_PX), width - 1.0)
-    top = max(np.ceil(min(a[Y], b[Y], c[Y]) - _OVERLAP_PX), 0.0)
-    bottom = min(np.floor(max(a[Y], b[Y], c[Y]) + _OVERLAP_PX), height - 1.0)
+    left, right = _span(min(a[X], b[X], c[X]), max(a[X], b[X], c[X]), width)
+    top, bottom = _span(min(a[Y], b[Y], c[Y]), max(a[Y], b[Y], c[Y]), height)
     area = (b[X] - a[X]) * (c[Y] - a[Y]) - (c[X] - a[X]) * (b[Y] - a[Y])
     if left > right or top > bottom or area <= 1e-9:  # a negative area is the surface's back
         return
@@ -231,8 +301,10 @@ def _triangle(
                 rival = w_HW[row, column] * (_GAP_HANDICAP if gap_HW[row, column] else 1.0)
             if w * handicap <= rival:
                 continue
-            scale = 256 / _at(qs, dx, dy)
-            _sample(texture, _at(us, dx, dy) * scale, _at(vs, dx, dy) * scale, colour, row, column)
+            if colour.shape[2]:
+                scale = 256 / _at(qs, dx, dy)
+                u, v = _at(us, dx, dy) * scale, _at(vs, dx, dy) * scale
+                _sample(texture, u, v, colour, row, column)
             clarity = (FADE_TO - _at(nearing, dx, dy)) * (1 / (FADE_TO - FADE_FROM))
             trusted = clarity > 0.5 and not gap
             bar_HW[row, column] = max(w * _SAME_SURFACE, guard) if trusted else 0.9 * w * handicap
