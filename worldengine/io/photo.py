@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -14,10 +14,12 @@ from typing import IO, Any
 import numpy as np
 import pi_heif
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from worldengine.arrays import Pixels
 from worldengine.errors import InvalidInput, TooLarge
+from worldengine.io.footprint import bytes_to_decode, check_memory
+from worldengine.io.upright import Upright
 
 MAX_BYTES = 50_000_000
 MAX_PIXELS = 120_000_000
@@ -42,20 +44,21 @@ class Photo:
     """From EXIF, in pixels of the original."""
 
 
-def open_photo(source: Source, size: Size) -> Photo:
+def open_photo(source: Source, size: Size, memory: float = math.inf) -> Photo:
+    """Refuses a photo whose decoding would take more than `memory` bytes."""
     with decoding("photo", "Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF or BMP."):
         image = open_image(source, "photo")
-        focal_px = _focal_px(image)
         profile, stored = image.info.get("icc_profile"), image.size
         # JPEG decodes several times faster at a reduced scale, and we shrink it anyway.
         image.draft(None, (side := max(size) * 3 // 2, side))
-        reduction = round(stored[0] / image.width)
-        drafted = image.size
-        ImageOps.exif_transpose(image, in_place=True)
-        original = stored if image.size == drafted else (stored[1], stored[0])
+        check_memory(bytes_to_decode(image, stored), memory, "photo")
+        reduction, drafted = round(stored[0] / image.width), image.size
+        focal_px, upright = _focal_px(image, stored), Upright(image)
+        original = stored if upright.size == drafted else (stored[1], stored[0])
         left, top, right, bottom = (edge / reduction for edge in centre_crop(original, size))
-        image = _eight_bit(image).resize(
-            size, Image.Resampling.BICUBIC, (left, top, right, bottom), reducing_gap=3
+        convert = partial(_eight_bit, white=_white(image))
+        image = upright.resized(
+            size, (left, top, right, bottom), Image.Resampling.BICUBIC, convert, reducing_gap=3
         )
     return Photo(np.array(_to_srgb(image, profile)), original, focal_px)
 
@@ -128,7 +131,7 @@ def _prepare_pillow() -> None:
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
-def _focal_px(image: Image.Image) -> float | None:
+def _focal_px(image: Image.Image, size: Size) -> float | None:
     tags, tag = image.getexif().get_ifd(ExifTags.IFD.Exif), ExifTags.Base
 
     def number(name: int) -> float:
@@ -137,22 +140,28 @@ def _focal_px(image: Image.Image) -> float | None:
         except (TypeError, ValueError):
             return 0
 
-    diagonal_px = math.hypot(*image.size)
+    diagonal_px = math.hypot(*size)
     focal_px = number(tag.FocalLengthIn35mmFilm) * diagonal_px / _FULL_FRAME_DIAGONAL_MM
     if not focal_px:
         unit_mm = _MM_PER_RESOLUTION_UNIT.get(tags.get(tag.FocalPlaneResolutionUnit, 2), math.inf)
         # The sensor's resolution refers to the picture as shot, which may since have shrunk.
-        shot_px = max(number(tag.ExifImageWidth), number(tag.ExifImageHeight)) or max(image.size)
+        shot_px = max(number(tag.ExifImageWidth), number(tag.ExifImageHeight)) or max(size)
         focal_px = number(tag.FocalLength) * number(tag.FocalPlaneXResolution) / unit_mm
-        focal_px *= max(image.size) / shot_px
+        focal_px *= max(size) / shot_px
     return focal_px if 0.15 < focal_px / diagonal_px < 50 else None
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _white(image: Image.Image) -> int:
+    """The value that stands for white in a picture of more than eight bits."""
+    if image.mode == "F":
+        return 1 if np.max(image.getextrema()) <= 1 else 255
+    return 65535
+
+
+def _eight_bit(image: Image.Image, white: int) -> Image.Image:
     """In a mode that resamples properly, and with any transparency kept as alpha."""
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        white = (1 if values.max() <= 1 else 255) if image.mode == "F" else 65535
         grey = Image.fromarray((values.clip(0, white) * np.float32(255 / white) + 0.5).astype("B"))
         if "transparency" in image.info:
             grey.putalpha(Image.fromarray(values != image.info["transparency"]))

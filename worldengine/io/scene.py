@@ -1,5 +1,6 @@
 """What a world starts from: a picture, its camera and perhaps its depth."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -49,10 +50,17 @@ class Scene:
 
 
 def open_scene(
-    photo: Source, size: Size, depth: Source | None = None, intrinsics: Intrinsics | None = None
+    photo: Source,
+    size: Size,
+    depth: Source | None = None,
+    intrinsics: Intrinsics | None = None,
+    memory: float = math.inf,
 ) -> Scene:
-    """Centre-crop a photo, and what is known about it, to `size`."""
-    opened = open_photo(photo, size)
+    """Centre-crop a photo, and what is known about it, to `size`.
+
+    Raises `OverMemory` before it would decode a file that takes more than `memory` bytes to open.
+    """
+    opened = open_photo(photo, size, memory)
     if intrinsics is not None:
         original = _camera(intrinsics, opened.size)
     elif opened.focal_px:
@@ -63,7 +71,7 @@ def open_scene(
         opened.pixels,
         cropped(original, size) if original else Camera.centred(*size),
         calibrated=original is not None,
-        depth=None if depth is None else open_depth(depth, opened.size, size),
+        depth=None if depth is None else open_depth(depth, opened.size, size, memory),
     )
 
 

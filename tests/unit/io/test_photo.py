@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from worldengine.errors import InvalidInput, TooLarge
+from worldengine.io import upright
+from worldengine.io.footprint import OverMemory
 from worldengine.io.scene import Scene, open_scene
 
 SIZE = 208, 120
@@ -60,6 +62,28 @@ def test_photos_open_upright(format, orientation, undo):
     exif[ExifTags.Base.Orientation] = orientation
     stored = marked((1041, 601)).transpose(Image.Transpose[undo])
     assert error_against(open_scene(saved(stored, format, exif=exif), SIZE).image, marked()) < 3
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("resample", ["NEAREST", "BILINEAR", "BICUBIC"])
+def test_shrinking_in_bands_equals_shrinking_whole(orientation, resample, monkeypatch):
+    monkeypatch.setattr(upright, "_BAND_PIXELS", 1000)
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(150, 170, 3), dtype="B"))
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    how = (24, 12), Image.Resampling[resample], (3.5, 40.25, 135.5, 106.25)
+    banded = upright.Upright(image).resized(how[0], how[2], how[1], lambda band: band)
+    assert np.array_equal(banded, ImageOps.exif_transpose(image).resize(*how))
+
+
+def test_what_would_take_too_much_memory_is_refused_by_its_header():
+    photo, memory = marked((2000, 1500)), 2_000_000
+    assert open_scene(saved(photo, "JPEG"), SIZE, memory=memory)
+    for costly in (claiming(2000, 1500), saved(photo, "JPEG", progressive=True)):
+        with pytest.raises(OverMemory, match=r"photo would take \d+ MB"):
+            open_scene(costly, SIZE, memory=memory)
+    for depth in (saved(Image.new("I;16", photo.size, 9)), npy(np.ones((1500, 2000), "f2"))):
+        with pytest.raises(OverMemory, match="depth map"):
+            open_scene(saved(photo, "JPEG"), SIZE, depth, memory=memory)
 
 
 @given(st.integers(40, 1500), st.integers(40, 1500))
