@@ -6,6 +6,7 @@ after it, four frames share one.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -60,11 +61,13 @@ class WanVAE(nn.Module):
         return join(videos, 0).movedim(4, 1)
 
     def _encode(self, video_THWC: Tensor) -> Tensor:
-        encoder, span = self.model.encoder, self.frames * self.model.config.scale_factor_temporal
-        pieces = video_THWC.tensor_split(list(range(span - 3, len(video_THWC), span)))
-        local = [encoder.conv_in, *encoder.down_blocks]
+        encoder, pieces = self.model.encoder, self._pieces(video_THWC, 4)
         height = video_THWC.shape[1] // self.model.config.scale_factor_spatial
-        x_FHWC = self.split(lambda rows: self._run(local, pieces, rows), height)
+        # The strips are joined once on the way: at a quarter of the size, where a whole clip is
+        # small. The larger layers are thus spared the halo of the smaller ones.
+        large, small = [*encoder.down_blocks[:6]], [*encoder.down_blocks[6:]]
+        x_THWC = self.split(partial(self._run, [encoder.conv_in, *large], pieces, scale=2), height)
+        x_FHWC = self.split(partial(self._run, small, self._pieces(x_THWC, 2)), height)
         first, last = encoder.mid_block.resnets
         whole = [
             first,
@@ -83,22 +86,26 @@ class WanVAE(nn.Module):
             local += [*stage.resnets, *(stage.upsamplers or ())]
         local.append(Head(decoder.norm_out, decoder.conv_out))
         x_FHWC = pointwise(self.model.post_quant_conv, latents_FHWC)
-        x_FHWC = self._run(whole, x_FHWC.split(self.frames), range(height), stream, sample)
+        run = partial(self._run, stream=stream, sample=sample)
+        x_FHWC = run(whole, x_FHWC.split(self.frames), range(height))
+        scale = self.model.config.scale_factor_spatial
+        return self.split(partial(run, local, x_FHWC.split(self.frames), scale=scale), height)
 
-        def make(rows: range) -> Tensor:
-            scale = self.model.config.scale_factor_spatial
-            rows = range(scale * rows.start, scale * rows.stop)
-            return self._run(local, x_FHWC.split(self.frames), rows, stream, sample)
-
-        return self.split(make, height)
+    def _pieces(self, x_THWC: Tensor, per_latent: int) -> Sequence[Tensor]:
+        """A sequence, cut after every `frames` latent frames."""
+        span = self.frames * per_latent
+        return x_THWC.tensor_split(list(range(span - per_latent + 1, len(x_THWC), span)))
 
     def _run(
         self,
         layers: Sequence[Layer],
         pieces: Sequence[Tensor],
         rows: range,
+        scale: int = 1,
         stream: CodecState | None = None,
         sample: int = 0,
     ) -> Tensor:
+        """These latent rows of the layers' output, which has `scale` rows for each."""
+        rows = range(scale * rows.start, scale * rows.stop)
         stack = Stack(layers, rows, self.kernels, {} if stream is None else stream, (sample, rows))
         return join([stack(piece) for piece in pieces], 0)
