@@ -74,11 +74,14 @@ class Blobs:
 
     def clear(self, folder: str, keep: Collection[str] = ()) -> None:
         """Remove all of a folder's blobs but `keep`."""
-        if not keep:
-            with suppress(Exception):  # the quick way; whatever it leaves raises the cause below
-                self._files.invalidate_cache()
-                self._files.rm(self._path(folder), recursive=True)
-        self.remove(self.matching(f"{folder}/*").difference(keep))
+        if self.folder and not keep:
+            shutil.rmtree(self._path(folder), ignore_errors=True)  # what it leaves raises below
+        names = self.matching(f"{folder}/*").difference(keep)
+        if names and not self.folder:
+            with _reached("delete from"), suppress(FileNotFoundError):
+                self._files.rm([self._path(name) for name in names])  # many in one request
+            names &= self.matching(f"{folder}/*")
+        self.remove(names)
 
     def check(self) -> None:
         """Raise what storing a step would raise now."""
