@@ -43,6 +43,16 @@ class IdempotencyMismatch(InvalidInput):
     code = "idempotency_mismatch"
 
 
+class RequestTimeout(WorldEngineError):
+    code = "request_timeout"
+
+
+class ShuttingDown(WorldEngineError):
+    """The replica stopped before the answer was ready. Accepted work goes on."""
+
+    code = "shutting_down"
+
+
 class RateLimited(WorldEngineError):
     code = "rate_limited"
 
@@ -73,6 +83,7 @@ STATUS = {
     "unauthorized": 401,
     "forbidden": 403,
     "not_found": 404,
+    "request_timeout": 408,
     "undone": 409,
     "nothing_to_undo": 409,
     "limit_reached": 409,
@@ -90,6 +101,7 @@ STATUS = {
     "internal": 500,
     "model_unavailable": 503,
     "store_unavailable": 503,
+    "shutting_down": 503,
     "data_unavailable": 503,
     "disk_full": 507,
 }

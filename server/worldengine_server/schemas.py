@@ -156,6 +156,9 @@ class SampleList(BaseModel):
 class Login(BaseModel):
     required: bool
     signed_in: bool
+    owner: str | None = Field(
+        None, description="The name under which the caller's sessions are kept, once signed in."
+    )
 
 
 class Health(BaseModel):

@@ -1,6 +1,7 @@
 """Who is calling, and whether they may: keys, cookies, host names, origins and rates."""
 
 import hmac
+import re
 import time
 from collections.abc import Sequence
 from hashlib import sha256
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 
+from worldengine_server.api.rates import Rate
 from worldengine_server.errors import Forbidden, RateLimited, Unauthorized
 from worldengine_server.state.database import Database
 from worldengine_server.state.records import META
@@ -19,7 +21,10 @@ COOKIE_S = 30 * 86400
 ANYONE = "local"
 """Owns the sessions of a server without keys."""
 
-_BURST_S = 5
+_OWNED_KEY = re.compile(rf"(.+)@([0-9a-f]{{32}}|{ANYONE})")
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+_ADDRESS_GROUPS = 4096
+"""Addresses share this many rates of signing in, so that their table is bounded."""
 
 
 def is_loopback(host: str) -> bool:
@@ -43,11 +48,20 @@ def digest(*parts: str | bytes) -> str:
     return whole.hexdigest()[:32]
 
 
+def _key_and_owner(entry: str) -> tuple[str, str]:
+    """A key owns sessions under its digest, unless it is given as `KEY@OWNER`."""
+    named = _OWNED_KEY.fullmatch(entry)
+    return (named[1], named[2]) if named else (entry, digest(entry))
+
+
 class Access:
+    """Tells each caller's owner: the name under which its sessions and quotas are kept."""
+
     def __init__(self, keys: Sequence[str], rate: float) -> None:
-        self._keys = {digest(key): key for key in keys}
-        self._rate = rate
-        self._paid_until: dict[str, float] = {}
+        self._owners = dict(map(_key_and_owner, keys))
+        self._keys = {digest(key): key for key in self._owners}
+        self._calls = Rate(rate, burst_s=5)
+        self._sign_ins = Rate(2, burst_s=10)
 
     @property
     def required(self) -> bool:
@@ -65,6 +79,10 @@ class Access:
             raise Forbidden(
                 "A server without keys answers only to localhost. Start it with --api-key."
             )
+        if not self.required and any(header in connection.headers for header in _PROXY_HEADERS):
+            raise Forbidden(
+                "A server without keys does not answer through a proxy. Start it with --api-key."
+            )
         if foreign:
             raise Forbidden("Origin must match Host. A proxy must pass the Host header unchanged.")
 
@@ -73,10 +91,10 @@ class Access:
             return ANYONE
         scheme, _, key = connection.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
-            return self._owner_of(key.strip())
+            return self._owners[known] if (known := self._known(key)) else None
         expires, _, signature = connection.cookies.get(COOKIE, "").partition(".")
-        for owner in self._keys:
-            if hmac.compare_digest(digest(signature), digest(self._sign(owner, expires))):
+        for key, owner in self._owners.items():
+            if hmac.compare_digest(digest(signature), digest(_sign(key, expires))):
                 return owner if int(expires) > time.time() else None
         return None
 
@@ -84,22 +102,26 @@ class Access:
         """The caller, charged for one call."""
         if (owner := self.owner(connection)) is None:
             raise Unauthorized("Send a valid API key as `Authorization: Bearer KEY`, or sign in.")
-        now = time.monotonic()
-        paid_until = max(self._paid_until.get(owner, now), now)
-        if paid_until - now > _BURST_S or not self._rate:
-            raise RateLimited(f"This key is over {self._rate:g} calls a second. Slow down.")
-        self._paid_until[owner] = paid_until + 1 / self._rate
+        if not self._calls.allows(owner):
+            raise RateLimited(f"This key is over {self._calls.per_s:g} calls a second. Slow down.")
         return owner
+
+    def admit_sign_in(self, connection: HTTPConnection) -> None:
+        address = connection.client and connection.client.host
+        if not self._sign_ins.allows(hash(address) % _ADDRESS_GROUPS):
+            raise RateLimited("This address has tried to sign in too often. Wait a moment.")
 
     def cookie_for(self, key: str) -> str:
         """Signed with the key, so that every replica can check it and it dies with the key."""
-        if (owner := self._owner_of(key.strip())) is None:
+        if (known := self._known(key)) is None:
             raise Unauthorized("That is not one of this server's keys.")
         expires = str(int(time.time()) + COOKIE_S)
-        return f"{expires}.{self._sign(owner, expires)}"
+        return f"{expires}.{_sign(known, expires)}"
 
-    def _owner_of(self, key: str) -> str | None:
-        return owner if (owner := digest(key)) in self._keys else None
+    def _known(self, key: str) -> str | None:
+        """Looked up by digest, so that the time taken says nothing about the keys."""
+        return self._keys.get(digest(key.strip()))
 
-    def _sign(self, owner: str, expires: str) -> str:
-        return hmac.new(self._keys[owner].encode(), expires.encode(), sha256).hexdigest()
+
+def _sign(key: str, text: str) -> str:
+    return hmac.new(key.encode(), text.encode(), sha256).hexdigest()

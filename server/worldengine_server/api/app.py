@@ -51,6 +51,8 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
         responses=problems.DOCUMENTED,
         generate_unique_id_function=lambda route: route.name,
+        # Text fields and the start of each file are held in memory.
+        form_limits={"max_files": 4, "max_fields": 50, "max_part_size": 50_000},
         lifespan=lambda _: service.running(),
     )
     app.state.service = service
@@ -92,6 +94,7 @@ def run_api(db: Database, host: str, port: int, keys: Sequence[str], limits: Lim
         print(f"API key: {keys[0]}", flush=True)
     config = uvicorn.Config(
         create_app(Service(db, Access(keys, limits.rate), limits)),
+        http="h11",  # httptools would hold a header of any length
         log_config=None,
         access_log=False,
         server_header=False,

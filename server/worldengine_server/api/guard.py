@@ -1,5 +1,6 @@
 """What every request passes before its body is read: site, key, rate and size checks."""
 
+import asyncio
 import logging
 import time
 
@@ -7,17 +8,14 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from worldengine.errors import TooLarge, WorldEngineError
-from worldengine.io.photo import MAX_BYTES
+from worldengine.errors import WorldEngineError
 from worldengine_server.api import problems
 from worldengine_server.api.access import Access
+from worldengine_server.api.bodies import Bodies
 from worldengine_server.api.metrics import Metrics
-from worldengine_server.errors import Forbidden
+from worldengine_server.errors import Forbidden, ShuttingDown
 
 log = logging.getLogger(__name__)
-
-MAX_JSON_BYTES = 4_000_000
-MAX_UPLOAD_BYTES = 2 * MAX_BYTES + 100_000
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; "
@@ -28,6 +26,10 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "private, no-cache",
 }
+_STOPPING = (
+    "This server is stopping. Work that it accepted goes on: repeat the call with the same "
+    "Idempotency-Key, or look at the session before you act again."
+)
 
 
 def needs_key(path: str) -> bool:
@@ -39,6 +41,7 @@ class Guard:
         self._app = app
         self._access = access
         self._metrics = metrics
+        self._bodies = Bodies()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -51,7 +54,7 @@ class Guard:
         return await self._app(scope, receive, send)
 
     async def _request(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.perf_counter(), 500
+        started, status = time.perf_counter(), 0
 
         async def send_with_headers(message: Message) -> None:
             nonlocal status
@@ -61,38 +64,29 @@ class Guard:
                     headers.setdefault(name, value)
             await send(message)
 
+        request = HTTPConnection(scope)
         try:
-            try:
-                receive = self._check(HTTPConnection(scope), receive)
-            except WorldEngineError as error:
-                await problems.respond(error)(scope, receive, send_with_headers)
-            else:
-                await self._app(scope, receive, send_with_headers)
+            with self._bodies.bounded(request, receive, self._admit(request)) as bounded:
+                await self._app(scope, bounded, send_with_headers)
+        except (WorldEngineError, asyncio.CancelledError) as error:
+            if status:
+                raise
+            # uvicorn cancels the calls that outlast its graceful shutdown.
+            cause = error if isinstance(error, WorldEngineError) else ShuttingDown(_STOPPING)
+            await problems.respond(cause)(scope, receive, send_with_headers)
         finally:
-            self._account(scope, status, time.perf_counter() - started)
+            self._account(scope, status or 500, time.perf_counter() - started)
 
-    def _check(self, request: HTTPConnection, receive: Receive) -> Receive:
-        path = request.scope["path"]
+    def _admit(self, request: HTTPConnection) -> str | None:
+        """The caller, on the routes that need a key."""
         self._access.check_site(request)
-        if needs_key(path):
-            request.state.owner = self._access.admit(request)
-
-        limit, received = MAX_UPLOAD_BYTES if path == "/sessions" else MAX_JSON_BYTES, 0
-        too_large = TooLarge(
-            f"The request is too large: a file may have {MAX_BYTES // 10**6} MB, "
-            f"and JSON {MAX_JSON_BYTES // 10**6} MB."
-        )
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
-            if (received := received + len(message.get("body", b""))) > limit:
-                raise too_large
-            return message
-
-        return receive_within_limit
+        path = request.scope["path"]
+        if path == "/login" and request.scope["method"] == "POST":
+            self._access.admit_sign_in(request)
+        if not needs_key(path):
+            return None
+        owner = request.state.owner = self._access.admit(request)
+        return owner
 
     def _account(self, scope: Scope, status: int, seconds: float) -> None:
         """Routes are named by their pattern, so nothing that a caller typed is recorded."""

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from worldengine.errors import InvalidInput, TooLarge, WorldEngineError
+from worldengine.errors import InvalidInput, WorldEngineError
 from worldengine.settings import explain
 from worldengine_server.schemas import Problem
 
@@ -40,7 +40,7 @@ def problem_of(error: Exception) -> Problem:
             return Problem.of(error)
         case RequestValidationError():
             return Problem.of(InvalidInput(_first_fault(error)))
-        case HTTPException(__cause__=TooLarge() as cause):
+        case HTTPException(__cause__=WorldEngineError() as cause):
             return Problem.of(cause)
         case HTTPException(status_code=400):
             return Problem.of(InvalidInput(f"Cannot read the request: {error.detail}"))
@@ -60,6 +60,8 @@ def respond(error: Exception) -> Response:
         headers["Retry-After"] = "1" if problem.status == 429 else "5"
     if problem.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
+    if problem.status == 408:
+        headers["Connection"] = "close"
     body = json.dumps(problem.model_dump(exclude_none=True))
     return Response(body, problem.status, headers, MEDIA_TYPE)
 

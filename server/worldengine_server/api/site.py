@@ -58,10 +58,11 @@ async def sample_file(file: str) -> Path:
     raise NotFound("There is no such sample; /samples lists them.")
 
 
-@router.get("/login")
+@router.get("/login", response_model_exclude_none=True)
 async def login_state(request: Request, app: App) -> Login:
     """Whether the server wants a key, and whether this caller has given one."""
-    return Login(required=app.access.required, signed_in=app.access.owner(request) is not None)
+    owner = app.access.owner(request)
+    return Login(required=app.access.required, signed_in=owner is not None, owner=owner)
 
 
 @router.post("/login", status_code=204)

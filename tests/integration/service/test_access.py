@@ -128,9 +128,33 @@ def test_without_keys_only_loopback_names_are_answered_and_the_rate_holds(tmp_pa
         server = pool.api("--max-rate=1").wait_listening()
         for host, status in {"localhost": 200, "[::1]:1": 200, "localhost.example": 403}.items():
             assert server.http.get("/healthz", headers={"Host": host}).status_code == status
+        for header in ("X-Forwarded-For", "Forwarded", "X-Real-IP"):
+            proxied = server.http.get("/sessions", headers={header: "192.0.2.1"})
+            assert problem(proxied) == (403, "forbidden")
+        proxied = {"X-Forwarded-For": "192.0.2.1"}
+        with pytest.raises(InvalidStatus, match="403"), open_stream(server, "a", headers=proxied):
+            pass
         refused = wait_until(lambda: (r := server.http.get("/sessions")).is_error and r)
         assert problem(refused) == (429, "rate_limited")
         assert refused.headers["Retry-After"]
+
+
+def test_sessions_follow_their_owner_from_no_key_to_a_key_and_its_replacement(tmp_path):
+    with cluster(tmp_path) as pool:
+        keyless, _ = pool.ready(models=[PUPPET])
+        first = pool.api(f"--api-key={ALICE}@local", key=BOB).wait_listening()
+        sessions = {"alice": keyless.create(), "bob": first.create()}
+        owner = first.get("/login").json()["owner"]
+        cookie = first.http.post("/login", json={"key": BOB}).headers["Set-Cookie"].split(";")[0]
+        second = pool.api(f"--api-key=bob-again@{owner}").wait_listening()
+
+        for server, key, who in ((first, ALICE, "alice"), (second, "bob-again", "bob")):
+            server.http.headers["Authorization"] = f"Bearer {key}"
+            assert [s["id"] for s in server.get("/sessions").json()["sessions"]] == [sessions[who]]
+            assert server.act(sessions[who], keys="w")["step"] == 1
+        del second.http.headers["Authorization"]
+        for old in (AS_BOB, {"Cookie": cookie}, {"Authorization": f"Bearer {owner}"}):
+            assert second.http.get("/sessions", headers=old).status_code == 401
 
 
 def test_on_another_address_replicas_share_one_generated_key(tmp_path):

@@ -1,0 +1,157 @@
+"""What one caller can make the API hold or wait for, and how a waiting call ends."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from http.client import HTTPResponse
+from select import select
+
+import httpx
+import numpy as np
+import pytest
+
+from tests.support.puppet import PUPPET, Gate
+from tests.support.servers import Server, problem, wait_until
+
+ALICE, BOB = "alice-key-0123456789", "bob-key-0123456789"
+IMPATIENT = """
+import dataclasses, runpy, sys
+from worldengine_server.api import app, bodies
+app.SHUTDOWN_S, bodies.LARGEST_AT_ONCE = 0.2, 2
+bodies.KEYLESS = dataclasses.replace(bodies.KEYLESS, wait_s=0.3)
+bodies.UPLOAD = dataclasses.replace(bodies.UPLOAD, wait_s=1)
+runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+"""
+
+
+class Impatient(Server):
+    """The real server, with its waits cut short."""
+
+    def start(self):
+        self._command[1:2] = "-c", IMPATIENT
+        super().start()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guards")
+    server = Impatient(folder, "--api-key", BOB, key=ALICE, models=[PUPPET])
+    try:
+        yield server.wait_ready()
+    finally:
+        server.http.close()
+        server.kill()
+
+
+@pytest.fixture(scope="module")
+def session(server):
+    return server.create()
+
+
+def begun(server, path, length, content_type="application/json"):
+    """A connection that has sent a request's head, and nothing of its body."""
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {ALICE}\r\n"
+    head += f"Content-Type: {content_type}\r\nContent-Length: {length}\r\n\r\n"
+    connection.sendall(head.encode())
+    return connection
+
+
+def answer(connection):
+    response = HTTPResponse(connection)
+    response.begin()
+    return response.status, json.load(response)["code"]
+
+
+@pytest.mark.parametrize("wrap", [bytes, lambda data: iter([data])], ids=["sized", "chunked"])
+def test_signing_in_takes_only_a_small_body(server, wrap):
+    body = json.dumps({"key": ALICE}).encode().ljust(4097)
+    headers = {"Content-Type": "application/json"}
+    refused = server.http.post("/login", content=wrap(body), headers=headers)
+    assert problem(refused) == (413, "too_large")
+
+
+def test_a_sign_in_that_trickles_is_cut_off(server):
+    with begun(server, "/login", 4000) as connection:
+        while not select([connection], [], [], 0.02)[0]:
+            connection.sendall(b" ")
+        assert answer(connection) == (408, "request_timeout")
+
+
+def test_an_upload_that_stalls_is_cut_off(server):
+    with begun(server, "/sessions", 4000, "multipart/form-data; boundary=b") as connection:
+        assert answer(connection) == (408, "request_timeout")
+        assert connection.recv(1) == b""
+
+
+def test_signing_in_has_a_rate_for_each_address(server):
+    def sign_in(address):
+        return httpx.Request(
+            "POST", f"{server.url}/login", json={"key": "x"}, headers={"X-Forwarded-For": address}
+        )
+
+    statuses = [server.http.send(sign_in("192.0.2.1")).status_code for _ in range(60)]
+    assert statuses[:20] == [401] * 20
+    assert 429 in statuses
+    assert 401 in {server.http.send(sign_in(f"192.0.2.{n}")).status_code for n in (2, 3)}
+
+
+def test_a_header_without_end_is_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        said = b"400"
+        with suppress(ConnectionError):
+            connection.sendall(b"GET / HTTP/1.1\r\nX: " + b"x" * 1_000_000)
+            said = connection.recv(100)
+        assert b"400" in said
+
+
+@pytest.mark.parametrize(
+    "body",
+    [dict.fromkeys(map(str, range(20_000)), 0), {"poses": [0] * 70_000}],
+    ids=["fields", "values"],
+)
+def test_json_of_countless_parts_is_refused_unparsed(server, session, body):
+    refused = server.http.post(f"/sessions/{session}/act", json=body)
+    assert problem(refused) == (413, "too_large")
+
+
+def test_the_longest_act_is_within_those_bounds(server):
+    body = {"poses": [np.eye(4).tolist()] * 2000, "prompt": "," * 4000}
+    assert problem(server.http.post("/sessions/none/act", json=body)) == (404, "not_found")
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({"files": [("image", b"x")] * 5}, "files"),
+        ({"files": {"image": b"x"}, "data": {"prompt": ["x"] * 51}}, "fields"),
+        ({"files": {"image": b"x"}, "data": {"prompt": "x" * 60_000}}, "size"),
+    ],
+)
+def test_a_form_of_countless_or_vast_fields_is_refused(server, parts, cause):
+    refused = server.http.post("/sessions", **parts)
+    assert problem(refused) == (422, "invalid_input")
+    assert cause in refused.json()["detail"]
+
+
+def test_unfinished_bodies_count_against_their_own_key_only(server, session):
+    path, body = f"/sessions/{session}/act", {"keys": "x" * 100_000}
+    with ExitStack() as stack:
+        for _ in range(2):
+            stack.enter_context(begun(server, path, 4_000_000)).sendall(b" " * 3_990_000)
+        wait_until(lambda: server.http.post(path, json=body).status_code == 429)
+        as_bob = {"Authorization": f"Bearer {BOB}"}
+        assert server.http.post(path, json=body, headers=as_bob).status_code == 404
+    wait_until(lambda: server.http.post(path, json=body).status_code == 422)
+
+
+def test_an_act_that_outlasts_the_shutdown_is_told_to_retry(server, session, tmp_path):
+    gate = Gate(tmp_path).shut()
+    with ThreadPoolExecutor() as pool:
+        action = {"keys": "w", "prompt": gate.prompt}
+        waiting = pool.submit(server.http.post, f"/sessions/{session}/act", json=action)
+        gate.wait_reached()
+        server.process.terminate()
+        assert problem(waiting.result()) == (503, "shutting_down")
+    assert waiting.result().headers["Retry-After"]
