@@ -19,6 +19,7 @@ test: lint tools
 lint: .venv/.dev node_modules
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	npm run --silent check
 

@@ -14,8 +14,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.matches import MOTIONS, by_depth, by_features, contained, mask_between
 from worldengine.actions import Keys
 from worldengine.camera import Camera
-from worldengine.family import MAGICWORLD
 from worldengine.io.posed import read_posed_clip
+from worldengine.models.magicworld.specs import MAGICWORLD
 from worldengine.procedural import photograph
 
 CAMERA = Camera.centred(416, 240)

@@ -5,7 +5,7 @@ Keys walk level and yaw about the world's up, so roll never builds up.
 
 from collections.abc import Callable, Mapping
 from itertools import count
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 from pydantic import Field, ValidationError, field_validator
@@ -13,7 +13,6 @@ from pydantic import Field, ValidationError, field_validator
 from worldengine.arrays import Floats, Pose
 from worldengine.camera import check_rigid, heading, make_pose
 from worldengine.errors import InvalidInput
-from worldengine.family import ModelSpec
 from worldengine.settings import Frozen, validated
 
 WALK_MPS = 1.6
@@ -27,6 +26,15 @@ Metres = Annotated[float, Field(ge=-100, le=100)]
 Degrees = Annotated[float, Field(ge=-360, le=360)]
 Row = tuple[float, float, float, float]
 Matrix = tuple[Row, Row, Row, Row]
+
+
+class Cadence(Protocol):
+    """How a model divides time into steps. Every `ModelSpec` is one."""
+
+    @property
+    def fps(self) -> int: ...
+
+    def frames_in(self, step_number: int) -> int: ...
 
 
 class Keys(Frozen):
@@ -48,7 +56,7 @@ class Keys(Frozen):
             raise ValueError(f"Unknown key {unknown[0]!r}. Use any of {' '.join(KEYS)}.")
         return keys.lower()
 
-    def path(self, start: Pose, frames: int, spec: ModelSpec) -> Pose:
+    def path(self, start: Pose, frames: int, spec: Cadence) -> Pose:
         def axis(plus: str, minus: str) -> int:
             return (plus in self.keys) - (minus in self.keys)
 
@@ -72,7 +80,7 @@ class Move(Frozen):
         (0, 0), description="Yaw and pitch in degrees; right and up are positive."
     )
 
-    def path(self, start: Pose, frames: int, spec: ModelSpec) -> Pose:
+    def path(self, start: Pose, frames: int, spec: Cadence) -> Pose:
         return glide(start, start[:3, :3] @ self.move, *self.turn, frames)
 
 
@@ -104,7 +112,7 @@ class Poses(Frozen):
     def of(cls, poses_T44: Pose) -> "Poses":
         return validated(cls, {"poses": poses_T44.tolist()})
 
-    def path(self, start: Pose, frames: int, spec: ModelSpec) -> Pose:
+    def path(self, start: Pose, frames: int, spec: Cadence) -> Pose:
         if len(self.poses) > frames:
             raise InvalidInput(f"This step has {frames} frames; use `act` for a longer path.")
         return np.array(self.poses + self.poses[-1:] * (frames - len(self.poses)))
@@ -126,7 +134,7 @@ def parse_action(action: ActionLike) -> Action:
     return validated(kinds[0], fields)
 
 
-def split(action: Action, spec: ModelSpec, steps_done: int) -> list[Action]:
+def split(action: Action, spec: Cadence, steps_done: int) -> list[Action]:
     """The one-step actions that make up `action`."""
     if isinstance(action, Poses):
         frames = float(len(action.poses))
@@ -147,7 +155,7 @@ def split(action: Action, spec: ModelSpec, steps_done: int) -> list[Action]:
     return steps
 
 
-def along(path_T44: Pose, spec: ModelSpec) -> list[Action]:
+def along(path_T44: Pose, spec: Cadence) -> list[Action]:
     """The one-step actions for a whole path, of any length, whose first pose is the photo's."""
     if len(path_T44) < 2:
         raise InvalidInput("The path has only the photo's own pose; give at least two.")

@@ -1,7 +1,7 @@
 """The library's front door: load models once, then start and restore any number of worlds."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,15 +11,27 @@ import numpy as np
 from safetensors import SafetensorError
 
 from worldengine import snapshot as parts
+from worldengine.actions import Move
 from worldengine.camera import Camera
-from worldengine.errors import CheckpointMismatch, InvalidInput, UnreadableSnapshot
-from worldengine.family import Generator, Imaginer, Loader, ModelSpec, default_models, resolve
+from worldengine.errors import (
+    CheckpointMismatch,
+    InvalidInput,
+    ModelUnavailable,
+    OutOfMemory,
+    StepFailed,
+    UnreadableSnapshot,
+)
+from worldengine.family import Generator, Loader, ModelSpec, Work, default_models, finish, resolve
 from worldengine.geometry.cloud import Cloud
 from worldengine.geometry.depth.base import DepthSource
 from worldengine.geometry.depth.completion import complete
-from worldengine.geometry.depth.sources import open_depth_source
+from worldengine.geometry.depth.sources import depth_files, open_depth_source
 from worldengine.io.scene import Intrinsics, Scene, Source, open_scene
 from worldengine.runtime.context import Progress, Runtime
+from worldengine.runtime.files import Files
+from worldengine.runtime.hub import fetch
+from worldengine.runtime.progress import reporting
+from worldengine.samples import SAMPLES
 from worldengine.settings import Options, Settings, validated
 from worldengine.world import World, WorldSetup, WorldState, checked_prompt
 
@@ -32,6 +44,41 @@ class LoadedModel:
     generator: Generator
     estimator: DepthSource
 
+    def start(self, scene: Scene, prompt: str, settings: Settings) -> World:
+        camera, source = scene.camera, "given"
+        if scene.depth is None:
+            estimate = self.estimator.estimate(scene.image, camera)
+            depth_HW, source = estimate.depth, self.estimator.name
+            if estimate.focal_px and not scene.calibrated:
+                depth_HW = estimate.refocused(camera, estimate.focal_px)
+                camera = Camera.centred(camera.width, camera.height, estimate.focal_px)
+        else:
+            depth_HW = complete(scene.depth)
+
+        cloud = Cloud.of_photo(scene.image, depth_HW, camera)
+        return World(
+            WorldSetup(self.spec, self.generator.identity, settings, camera, source),
+            WorldState(0, prompt, np.eye(4), scene.image, depth_HW, 1.0, cloud),
+            self.generator.start(scene.image, camera, settings),
+            self.estimator,
+        )
+
+    def warm_up(self, steps: int, advance: Callable[[], None] = lambda: None) -> Work[None]:
+        """Take steps in a throwaway world, so that no user pays for what happens only once."""
+        spec, far_and_aside = self.spec, Move(move=(0, 0, 30), turn=(90, 0))
+        scene = open_scene(SAMPLES["trail"].image, (spec.width, spec.height))
+        try:
+            with self.start(scene, "", Settings(steps=2, memory=spec.memory)) as world:
+                for _ in range(steps):
+                    yield from world.follow(world.plan(far_and_aside))
+                    advance()
+        except OutOfMemory as error:
+            raise spec.does_not_fit() from error
+        except StepFailed as error:
+            raise ModelUnavailable(
+                f"{spec.name} failed its first step; check its weights. {error}"
+            ) from error
+
 
 class Engine:
     """`Engine("preview")`. Keywords are the fields of `settings.Options`.
@@ -43,7 +90,7 @@ class Engine:
     def __init__(self, *models: ModelLike, progress: Progress | None = None, **options: Any):
         chosen = validated(Options, options)
         specs = [resolve(model) for model in models] or default_models(chosen.device)[0]
-        self.runtime = Runtime(chosen, progress, sum(bool(spec.files) for spec in specs) or 1)
+        self.runtime = Runtime(chosen, progress, sum(bool(spec.gpu_gb) for spec in specs) or 1)
         if size := chosen.size:
             specs = [replace(spec, width=size[0], height=size[1]) for spec in specs]
         self.specs = {spec.name: spec for spec in specs}
@@ -57,6 +104,18 @@ class Engine:
             raise InvalidInput(f"This engine has no {model!r}, only {', '.join(self.specs)}.")
         return self.specs[model]
 
+    def download(self) -> dict[Files, Path]:
+        """Fetch what the models need and this machine lacks. Gives the folder of each part."""
+        return {
+            files: fetch(files, self.runtime, spec.folder)
+            for spec in self.specs.values()
+            for files in (
+                *spec.files(self.runtime.options),
+                depth_files(spec.depth_model, self.runtime),
+            )
+            if files
+        }
+
     def load(self, model: str | None = None) -> LoadedModel:
         """Load and warm up a model, or raise `ModelUnavailable` with the cause."""
         spec = self.spec(model)
@@ -64,7 +123,11 @@ class Engine:
         def build() -> LoadedModel:
             loader: Loader = resolve_name(spec.loader)
             generator = loader(spec, self.runtime)
-            return LoadedModel(spec, generator, open_depth_source(spec, self.runtime))
+            loaded = LoadedModel(spec, generator, open_depth_source(spec.depth_model, self.runtime))
+            if steps := generator.warm_up_steps:
+                with reporting(self.runtime.progress, f"Compiling {spec.name}", steps) as advance:
+                    finish(loaded.warm_up(steps, advance))
+            return loaded
 
         return self.runtime.shared(("model", spec.name), build)
 
@@ -88,28 +151,12 @@ class Engine:
             chosen = chosen.model_copy(update={"memory": spec.memory})
         prompt = checked_prompt(prompt)
         if photo is None:
-            photo = _imagined(self.load(model), prompt, chosen)
+            camera = Camera.centred(spec.width, spec.height)
+            image, depth_HW = self.load(model).generator.imagine(prompt, camera, chosen)
+            photo = Scene(image, camera, calibrated=True, depth=depth_HW)
         elif not isinstance(photo, Scene):
             photo = open_scene(photo, (spec.width, spec.height), depth, intrinsics)
-        loaded = self.load(model)
-
-        camera, source = photo.camera, "given"
-        if photo.depth is None:
-            estimate = loaded.estimator.estimate(photo.image, camera)
-            depth_HW, source = estimate.depth, loaded.estimator.name
-            if estimate.focal_px and not photo.calibrated:
-                depth_HW = estimate.refocused(camera, estimate.focal_px)
-                camera = Camera.centred(camera.width, camera.height, estimate.focal_px)
-        else:
-            depth_HW = complete(photo.depth)
-
-        cloud = Cloud.of_photo(photo.image, depth_HW, camera)
-        return World(
-            WorldSetup(spec, loaded.generator.identity, chosen, camera, source),
-            WorldState(0, prompt, np.eye(4), photo.image, depth_HW, 1.0, cloud),
-            loaded.generator.start(photo.image, camera, chosen),
-            loaded.estimator,
-        )
+        return self.load(model).start(photo, prompt, chosen)
 
     def restore(self, snapshot: Mapping[str, bytes]) -> World:
         """Resume a world from `World.snapshot`, in any process that has the same weights."""
@@ -142,11 +189,3 @@ class Engine:
             loaded.generator.restore(parts.under("rollout", snapshot), camera, settings),
             loaded.estimator,
         )
-
-
-def _imagined(model: LoadedModel, prompt: str, settings: Settings) -> Scene:
-    if not isinstance(model.generator, Imaginer):
-        raise InvalidInput(f"{model.spec.name} cannot start from a prompt alone; give it a photo.")
-    camera = Camera.centred(model.spec.width, model.spec.height)
-    image, depth = model.generator.imagine(prompt, camera, settings)
-    return Scene(image, camera, calibrated=True, depth=depth)

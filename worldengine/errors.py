@@ -55,6 +55,10 @@ class GroupLost(WorldEngineError):
     code = "group_lost"
 
 
+class OutOfMemory(StepFailed):
+    """The GPU had too little memory free."""
+
+
 class UnreadableSnapshot(WorldEngineError):
     """A later release wrote the snapshot, or it is damaged."""
 

@@ -1,28 +1,34 @@
-"""The interface between a world and whatever makes its frames.
+"""What a model family declares, and how families are found. This module loads no torch.
 
-Weights are shared and state is passed: a `Generator` serves any number of worlds, and each
-world has a `Rollout` of its own.
+A package offers models by naming a `Family` in the entry point group `worldengine.families`.
+Each `ModelSpec` says what is known before loading, and names a loader that gives a `Generator`.
+The generator holds the weights and serves any number of worlds; each world has a `Rollout`.
 """
 
-from collections.abc import Callable
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from collections.abc import Generator as Coroutine
 from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera
-from worldengine.errors import InvalidInput
-from worldengine.models.magicworld.folder import has_history, read_config, weight_files
-from worldengine.models.wan import catalogue
+from worldengine.errors import CheckpointMismatch, InvalidInput, ModelUnavailable
 from worldengine.runtime.context import Runtime
-from worldengine.runtime.files import APACHE, Files
-from worldengine.runtime.probe import missing_gpu, too_small
-from worldengine.settings import Settings
+from worldengine.runtime.files import Files
+from worldengine.runtime.probe import missing_gpu
+from worldengine.settings import Options, Settings
 from worldengine.snapshot import Snapshot
 
 if TYPE_CHECKING:  # importing it starts Numba, which the API and the client do without
     from worldengine.geometry.cloud import Cloud
+
+FOLDER_FORMAT = 1
+"""Of the `worldengine` entry in a model folder's `config.json`."""
 
 T = TypeVar("T")
 
@@ -75,67 +81,86 @@ class StepOutput:
     """Seconds by stage."""
 
 
-class Rollout(Protocol):
-    """One world's share of a generator: caches, history, a GPU slot."""
+class Rollout(ABC):
+    """One world's state in a generator. It makes one step at a time, until it is closed."""
 
+    @abstractmethod
     def step(self, request: StepInput) -> Work[StepOutput]:
         """Make the next frames. Failing or abandoning this leaves the rollout usable."""
 
     def snapshot(self) -> Snapshot:
-        """What `Generator.restore` needs, at any step."""
+        """What `Generator.restore` needs to go on from here with the same frames."""
+        return {}
 
-    def close(self) -> None:
-        """Give back what the rollout holds."""
+    def close(self) -> None:  # noqa: B027
+        """Give back what the rollout holds, such as GPU memory."""
 
 
-class Generator(Protocol):
+class Generator(ABC):
+    """A loaded model. It lives as long as its engine, and keeps no state of any world."""
+
     identity: str
-    """Names the weights and any approximation; a world resumes only on the same identity."""
-    capacity: int
-    """How many rollouts fit in memory at once. One more raises `AtCapacity`."""
+    """Names the weights and all else that changes the frames. A world resumes only on the same."""
+    capacity = 32
+    """How many rollouts fit in memory at once."""
+    approximations: frozenset[str] = frozenset()
+    """The turbo parts that act on it."""
+    warm_up_steps = 0
+    """Steps to take while loading, so that nothing is compiled while a user waits."""
 
-    def start(self, photo: Pixels, camera: Camera, settings: Settings) -> Rollout: ...
+    @abstractmethod
+    def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout:
+        """A rollout from its snapshot, which is empty for a new world."""
 
-    def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout: ...
+    def start(self, photo: Pixels, camera: Camera, settings: Settings) -> Rollout:
+        return self.restore({}, camera, settings)
 
+    def imagine(self, prompt: str, camera: Camera, settings: Settings) -> tuple[Pixels, Depth]:
+        """A first picture and its depth, from a prompt alone."""
+        raise InvalidInput("This model cannot start from a prompt alone; give it a photo.")
 
-@runtime_checkable
-class Imaginer(Protocol):
-    """A generator that can also start a world from a prompt alone."""
-
-    def imagine(self, prompt: str, camera: Camera, settings: Settings) -> tuple[Pixels, Depth]: ...
+    def unread_tokens(self, prompt: str) -> int:
+        """How many tokens at the end of a prompt are past what the model reads."""
+        return 0
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """What is known of a model before it loads."""
+    """What is known of a model before it loads. A family with weights overrides the methods."""
 
     name: str
     summary: str
     """For people choosing a model, in plain words."""
     loader: str
-    """`module:function` of a `generators.base.Loader`."""
-    step_frames: tuple[int, ...]
+    """`module:function` of a `Loader`."""
+    step_frames: tuple[int, ...] = (4,)
     """New frames in each step; the pattern repeats."""
-    snapshot_every: int
+    snapshot_every: int = 16
     """Steps between snapshots, which bounds what a restore must replay."""
     width: int = 832
     height: int = 480
     fps: int = 16
-    top_speed_mps: float = 3.2
-    top_turn_dps: float = 20.0
+    top_speed_mps: float = 4.8
+    top_turn_dps: float = 120.0
+    settings: tuple[str, ...] = ()
+    """The fields of `Settings` that act on this model, besides `seed` and `collision`."""
     memory: bool = False
-    """Whether worlds generate from the remembered cloud unless told otherwise."""
-    uses_prompt: bool = True
+    """The default of the `memory` setting."""
+    uses_prompt: bool = False
+    gives_depth: bool = False
+    """Whether every step gives its own depth, so that only the photo's is ever estimated."""
     depth_model: str | None = None
     """The estimator that the weights depend on; without one, the best at hand is used."""
     bare: str | None = None
     """The same network, trained without the guide and history."""
     licence: str = ""
-    geometry: bool = False
-    """Whether the transformer takes the point-cloud video and history."""
-    files: Files | None = None
-    """The transformer's weights, then its config."""
+    gpu_gb: float = 0
+    """The smallest GPU that holds it and one world. With 0 it runs well on a CPU."""
+    idle_gpu_gb: float = 0
+    """What it keeps on a GPU while another model works."""
+    host_gb: float = 2
+    stand_in: str | None = None
+    """A loader of the same networks with seeded weights, for `bench` to time without files."""
     folder: Path | None = None
     """Set when the weights come from a local folder."""
 
@@ -143,123 +168,118 @@ class ModelSpec:
         """New frames in a step. Step 0 is the photo, so the first is step 1."""
         return self.step_frames[(step_number - 1) % len(self.step_frames)]
 
+    def does_not_fit(self) -> ModelUnavailable:
+        return ModelUnavailable(
+            f"{self.name} does not fit in the GPU's free memory. It needs {self.gpu_gb:g} GB: "
+            "serve fewer models, or end other programs that use the GPU."
+        )
 
-PREVIEW = ModelSpec(
-    name="preview",
-    summary="Your photo in 3D, at once, on any computer. It mirrors what it cannot see.",
-    loader="worldengine.models.preview.generator:load",
-    step_frames=(4,),
-    snapshot_every=16,
-    top_speed_mps=4.8,
-    top_turn_dps=120.0,
-    memory=True,
-    uses_prompt=False,
-)
+    def files(self, options: Options) -> list[Files]:
+        """What it needs from the hub, apart from a depth network."""
+        return []
 
-MINI = replace(
-    PREVIEW,
-    name="mini",
-    summary="A small model, trained on made-up worlds, imagines what your photo does not show.",
-    loader="worldengine.models.egosim.mini.generator:load",
-    uses_prompt=True,
-)
-"""No weights ship, so this is only ever a folder that `worldengine train` wrote."""
+    def faults(self, runtime: Runtime) -> list[str]:
+        """How the files on this machine differ from those expected. Nothing is downloaded."""
+        return []
 
+    def was_released_as(self, folder: Path) -> bool:
+        """Whether its publisher gave its weights a folder of this name."""
+        return False
 
-def _released(title: str, weights: str, config: str) -> Files:
-    return Files(
-        title, catalogue.MAGICWORLD_REPOSITORY, (weights, config), catalogue.NON_COMMERCIAL
-    )
+    def configured(self, entry: Mapping[str, Any]) -> Self:
+        """This model as changed by the further fields of a folder's `worldengine` entry."""
+        return self
 
 
-MAGICWORLD_BASE = ModelSpec(
-    name="magicworld-base",
-    summary="MagicWorld without geometry or history: it follows the camera, and forgets.",
-    loader="worldengine.models.magicworld.chunk:ChunkGenerator.load",
-    step_frames=(32,),
-    snapshot_every=1,
-    licence=catalogue.NON_COMMERCIAL,
-    files=_released(
-        "MagicWorld-Base", "MagicWorld-Base/*.safetensors", "MagicWorld-Base/config.json"
-    ),
-)
+Loader = Callable[[ModelSpec, Runtime], Generator]
 
-MAGICWORLD = replace(
-    MAGICWORLD_BASE,
-    name="magicworld",
-    summary="The paper's model, guided by geometry. Two seconds of video at a time; not live.",
-    depth_model="depth-pro",
-    geometry=True,
-    bare=MAGICWORLD_BASE.name,
-    files=_released("MagicWorld", "MagicWorld/*.safetensors", "MagicWorld/config.json"),
-)
 
-MAGICWORLD_FAST = ModelSpec(
-    name="magicworld-fast",
-    summary="The real-time model. It imagines the world as you walk.",
-    loader="worldengine.models.magicworld.causal:CausalGenerator.load",
-    step_frames=(8, 12, 12, 12, 12, 12, 12),
-    snapshot_every=7,
-    licence=catalogue.NON_COMMERCIAL,
-    files=_released("MagicWorld-Fast", "MagicWorld-Fast/*.pt", "MagicWorld-Base/config.json"),
-)
+@dataclass(frozen=True)
+class Family:
+    models: tuple[ModelSpec, ...] = ()
+    defaults: tuple[ModelSpec, ...] = ()
+    """Those of `models` that a machine serves when none is named, as far as they fit."""
+    folder_models: tuple[ModelSpec, ...] = ()
+    """Models without published weights, which only a folder's config can name."""
 
-WAN_CAMERA = replace(
-    MAGICWORLD_BASE,
-    name="wan-camera",
-    summary="Wan's camera-controlled model, free for commercial use. No geometry or history.",
-    licence=APACHE,
-    files=Files(
-        "Wan2.1-Fun Control-Camera",
-        catalogue.WAN_CAMERA_REPOSITORY,
-        ("diffusion_pytorch_model*.safetensors", "config.json"),
-        APACHE,
-    ),
-)
 
-MODELS = {
-    spec.name: spec for spec in (MAGICWORLD, MAGICWORLD_FAST, MAGICWORLD_BASE, WAN_CAMERA, PREVIEW)
-}
-GPU_MODELS = MAGICWORLD, MAGICWORLD_FAST, PREVIEW
+@cache
+def families() -> tuple[Family, ...]:
+    found = sorted(entry_points(group="worldengine.families"), key=lambda entry: entry.name)
+    return tuple(entry.load() for entry in found)
+
+
+def installed_models(with_folder_models: bool = False) -> dict[str, ModelSpec]:
+    models: dict[str, ModelSpec] = {}
+    for family in families():
+        for spec in family.models + family.folder_models * with_folder_models:
+            if models.setdefault(spec.name, spec) is not spec:
+                raise ModelUnavailable(f"Two installed families offer {spec.name}; remove one.")
+    return models
 
 
 def resolve(model: str | Path | ModelSpec) -> ModelSpec:
     """The model that a name or a local folder stands for."""
     if isinstance(model, ModelSpec):
         return model
-    if model in MODELS:
-        return MODELS[str(model)]
-    if model and Path(model).expanduser().is_dir():
-        folder = Path(model).expanduser().resolve()
-        return replace(_kind_of(folder), name=folder.name, folder=folder)
+    if model in (models := installed_models()):
+        return models[str(model)]
+    if model and (folder := Path(model).expanduser().resolve()).is_dir():
+        return replace(declared_in(folder), name=folder.name, folder=folder)
     raise InvalidInput(
-        f"There is no model {str(model)!r}. Give a folder, or one of: {', '.join(MODELS)}."
+        f"There is no model {str(model)!r}. Give a folder, or one of: {', '.join(models)}."
     )
 
 
 def default_models(device: str | None = None) -> tuple[list[ModelSpec], str]:
     """What this machine serves when none is named, the default first, and why."""
-    if reason := missing_gpu(device):
-        return [PREVIEW], reason
-    if reason := too_small(device, 2):
-        return [MAGICWORLD_FAST, PREVIEW], f"{reason}; --model {MAGICWORLD.name} serves the other"
-    return list(GPU_MODELS), "a CUDA GPU with room for both large models was found"
+    offered = [spec for family in families() for spec in family.defaults]
+    chosen, reasons = list[ModelSpec](), dict[str, list[str]]()
+    # Where not all fit, those with short steps are kept: people can walk them live.
+    for spec in sorted(offered, key=lambda spec: max(spec.step_frames)):
+        if spec.gpu_gb and (reason := missing_gpu(device, gpu_gb_for([*chosen, spec]))):
+            reasons.setdefault(reason, []).append(spec.name)
+        else:
+            chosen.append(spec)
+    why = [f"left out {' and '.join(names)}, since {reason}" for reason, names in reasons.items()]
+    ordered = sorted((spec for spec in offered if spec in chosen), key=lambda s: not s.gpu_gb)
+    return ordered, "; ".join(why) or "a CUDA GPU with room for all of them was found"
 
 
-def _kind_of(folder: Path) -> ModelSpec:
-    """The model that a folder's weights run as."""
-    config = read_config(folder / "config.json")
-    files = weight_files(folder)
-    if named := (MODELS | {MINI.name: MINI}).get(config.get("worldengine", {}).get("model")):
-        return named
-    if files[0].suffix == ".pt":
-        return MAGICWORLD_FAST
-    if has_history(files):
-        return MAGICWORLD
-    # Wan's weights differ from Base's only in value, so unless named so the stricter licence holds.
-    return (
-        WAN_CAMERA if folder.name == Path(catalogue.WAN_CAMERA_REPOSITORY).name else MAGICWORLD_BASE
+def gpu_gb_for(specs: list[ModelSpec]) -> float:
+    """The smallest GPU that holds these models, which work one at a time."""
+    return sum(s.idle_gpu_gb for s in specs) + max(s.gpu_gb - s.idle_gpu_gb for s in specs)
+
+
+def declared_in(folder: Path) -> ModelSpec:
+    """The model that a folder's config names or, without that, that was released under its name."""
+    path, models = folder / "config.json", installed_models(with_folder_models=True)
+    entry = dict(read_config(path).get("worldengine", {}))
+    entry.pop("format", None)
+    released = next((name for name, spec in models.items() if spec.was_released_as(folder)), None)
+    if (name := entry.pop("model", released)) in list(models):
+        try:
+            return models[name].configured(entry)
+        except InvalidInput as error:
+            raise CheckpointMismatch(f"{path}: {error}") from None
+    if not any(file.is_file() for file in folder.iterdir()):
+        raise ModelUnavailable(f"{folder} holds no weights. Give the folder that has the files.")
+    said = f"names {name!r}, which is not installed" if name else "does not say which model it is"
+    raise CheckpointMismatch(
+        f'{folder} {said}. Put "worldengine": {{"model": "NAME"}} in the object in {path}, '
+        f"where NAME is one of: {', '.join(models)}."
     )
 
 
-Loader = Callable[[ModelSpec, Runtime], Generator]
+def read_config(path: Path) -> dict[str, Any]:
+    """A `config.json`; empty if there is none."""
+    if not path.exists():
+        return {}
+    try:
+        config = json.loads(path.read_bytes())
+        newer = config.get("worldengine", {}).get("format", FOLDER_FORMAT) > FOLDER_FORMAT
+    except (ValueError, AttributeError, TypeError) as error:
+        raise CheckpointMismatch(f"{path} is not a model's config: {error}.") from error
+    if newer:
+        raise CheckpointMismatch(f"A later release wrote {path}; upgrade worldengine to load it.")
+    return dict(config)

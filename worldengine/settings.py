@@ -41,26 +41,24 @@ class Settings(Frozen):
 
 
 class Options(Frozen):
-    """Fixed for an engine's life."""
+    """Fixed for an engine's life. Each field is also an option of the commands."""
 
-    device: str | None = None
-    """A torch device. Default: CUDA when there is one."""
-    size: tuple[Side, Side] | None = None
-    """Width and height of the frames, also as text like `832x480`. Default: the model's own."""
-    weights: Path | None = None
-    """A folder to read all weights from, in place of the hub."""
-    depth_model: str | None = None
-    """`depth-pro`, `depth-anything`, `layout` or a folder. Default: the model's own."""
-    eager: bool = False
-    """Leave out compilation and CUDA graphs."""
-    turbo: frozenset[TurboPart] = frozenset()
-    """Approximations that trade fidelity for speed, also as text: `all`, or names with commas."""
+    device: str | None = Field(None, description="A torch device, like cuda:1. Default: a GPU.")
+    size: tuple[Side, Side] | None = Field(None, description="Frame size, like 832x480.")
+    weights: Path | None = Field(None, description="Read weights from this folder, not the hub.")
+    depth_model: str | None = Field(
+        None, description="depth-pro, depth-anything, layout or a folder."
+    )
+    eager: bool = Field(False, description="No compilation or CUDA graphs.")
+    turbo: frozenset[TurboPart] = Field(
+        frozenset(), description="Approximations: all, or some of fp8,tiny-vae,step-cache."
+    )
     cache: Path = Field(
         default_factory=lambda: (
             Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "worldengine"
-        )
+        ),
+        description="Keep prompt embeddings and compiled code in this folder.",
     )
-    """Where prompt embeddings and compiled code are kept."""
 
     @field_validator("size", mode="before")
     @classmethod

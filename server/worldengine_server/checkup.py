@@ -14,8 +14,8 @@ from redis import Redis, ResponseError
 
 from worldengine.engine import Engine
 from worldengine.errors import WorldEngineError
+from worldengine.family import gpu_gb_for
 from worldengine.io.video import encode_segment, join, read_mp4, write_mp4
-from worldengine.models.magicworld.inventory import differences, needed
 from worldengine.runtime.hub import find
 from worldengine.runtime.probe import missing_gpu
 from worldengine.samples import SAMPLES
@@ -24,7 +24,6 @@ from worldengine_server.stores.blobs import Blobs
 
 _GB = 1e9
 _DATA_GB, _WEIGHTS_GB = 2, 30
-_HOST_GB = {False: 2, True: 24}  # by whether a released model is served: umT5 alone is 11 GB
 
 
 class Finding(WorldEngineError):
@@ -34,13 +33,14 @@ class Finding(WorldEngineError):
 def checks(
     engine: Engine, redis_url: str | None, data: str, samples: Path | None
 ) -> Iterator[tuple[str, Callable[[], str]]]:
-    large = any(spec.files for spec in engine.specs.values())
-    yield "GPU", partial(_gpu, engine, large)
-    yield "memory", partial(_memory, _HOST_GB[large])
+    specs, options = list(engine.specs.values()), engine.runtime.options
+    gpu_gb = gpu_gb_for(specs)
+    yield "GPU", partial(_gpu, engine, gpu_gb)
+    yield "memory", partial(_memory, max(spec.host_gb for spec in specs))
     yield "data disk", partial(_data, data)
-    if large:
+    if any(spec.files(options) for spec in specs):
         yield "weights disk", partial(_room_for_weights, engine)
-    yield "compiler", partial(_compiler, large and not engine.runtime.options.eager)
+    yield "compiler", partial(_compiler, gpu_gb > 0 and not options.eager)
     yield "codec", _codec
     yield "Redis", partial(_redis, redis_url, data)
     if samples:
@@ -48,11 +48,11 @@ def checks(
             yield name, partial(_model, engine, name, samples / f"sample-{name}.mp4")
 
 
-def _gpu(engine: Engine, large: bool) -> str:
+def _gpu(engine: Engine, needed_gb: float) -> str:
     device = engine.runtime.options.device
-    if reason := missing_gpu(device):
-        if large and device != "cpu":
-            raise Finding(f"{reason}, so these models would take hours a step. Serve `preview`.")
+    if reason := missing_gpu(device, needed_gb):
+        if needed_gb and device != "cpu":
+            raise Finding(f"{reason}. Leave out --model to serve what this machine can run.")
         return f"{reason}; serving {', '.join(engine.specs)}"
     import torch
 
@@ -62,10 +62,10 @@ def _gpu(engine: Engine, large: bool) -> str:
     return f"{torch.cuda.get_device_name(device)}, {free / _GB:.0f} of {total / _GB:.0f} GB free"
 
 
-def _memory(needed_gb: int) -> str:
+def _memory(needed_gb: float) -> str:
     total_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / _GB
     if total_gb < needed_gb:
-        raise Finding(f"{total_gb:.0f} GB is too little; these models need {needed_gb} GB.")
+        raise Finding(f"{total_gb:.0f} GB is too little; these models need {needed_gb:g} GB.")
     return f"{total_gb:.0f} GB"
 
 
@@ -81,7 +81,7 @@ def _room_for_weights(engine: Engine) -> str:
     absent = {
         files.title
         for spec in engine.specs.values()
-        for files in needed(spec, runtime)
+        for files in spec.files(runtime.options)
         if not find(files, runtime, spec.folder)
     }
     if not absent:
@@ -137,9 +137,9 @@ def _redis(url: str | None, data: str) -> str:
 
 def _model(engine: Engine, name: str, path: Path) -> str:
     spec = engine.spec(name)
-    report = differences(spec, engine.runtime)
-    if faults := [f"{part}: {fault}" for part, faults in report.items() for fault in faults]:
+    if faults := spec.faults(engine.runtime):
         raise Finding("\n      ".join(["The weights differ from those expected.", *faults]))
     with engine.start(SAMPLES["trail"].image, model=name) as world:
         write_mp4(path, (step.frames for step in world.act({"keys": "w", "seconds": 2})), spec.fps)
-    return f"{'the tensors are as expected; ' if report else ''}watch {path}"
+    checked = "the tensors are as expected; " if spec.files(engine.runtime.options) else ""
+    return f"{checked}watch {path}"

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import SAME_PICTURE_DB, head_frame
 from worldengine.camera import Camera, make_pose, transform
-from worldengine.family import PREVIEW
+from worldengine.models.preview.specs import PREVIEW
 from worldengine.samples import SAMPLES
 from worldengine.tools.evaluation.metrics import psnr
 

@@ -13,7 +13,8 @@ from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
 from worldengine.camera import Camera, make_pose
 from worldengine.models.egosim.plugin import EpipolarLayers
 from worldengine.runtime.accelerator import keep_compiled_code, open_accelerator
-from worldengine.tools.bench.run import Plan, run
+from worldengine.tools.bench.measure import Plan
+from worldengine.tools.bench.run import run
 from worldengine.tools.evaluation.metrics import psnr
 
 pytestmark = [

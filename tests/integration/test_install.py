@@ -18,7 +18,8 @@ PAGE = Path(worldengine_server.__file__).parent / "static" / "index.html"
 for path in (worldengine.__file__, worldengine_server.__file__, PAGE):
     assert Path(path).is_file() and Path(path).is_relative_to(Path.cwd()), path
 assert all(path.is_file() for s in SAMPLES.values() for path in (s.image, s.depth) if path)
-assert (Path(worldengine.__file__).parent / "evaluation" / "report.html").is_file()
+assert (Path(worldengine.__file__).parent / "tools/evaluation/report.html").is_file()
+assert len(list(Path(worldengine.__file__).parent.glob("models/*/recipes.toml"))) == 2
 """
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from worldengine.models.magicworld.folder import WEIGHTS
 
 from tests.support.checkpoints import SIZE, tiny_weights
 from tests.support.redis import free_port
@@ -20,7 +21,7 @@ from worldengine.family import resolve
 from worldengine.io.posed import PosedClip, write_posed_clip
 from worldengine.io.trajectory import format_trajectory, read_trajectory
 from worldengine.io.video import read_mp4, write_mp4
-from worldengine.models.magicworld.folder import WEIGHTS
+from worldengine.models.magicworld.specs import ChunkConfig
 from worldengine.models.magicworld.transformer import load_dit
 from worldengine.procedural import photograph
 from worldengine.runtime.context import Runtime
@@ -81,7 +82,7 @@ def mean_loss(model, out, options):
     """On the run's samples, with the same noise whichever the model."""
     dit = load_dit(resolve(model), Runtime(Options(**options)))
     samples = sorted(out.glob("training/prepared/*/*"))
-    task = FineTune(choose("magicworld", [*TINY, "batch=16"]), dit, samples, "", None)
+    task = FineTune(choose("magicworld", [*TINY, "batch=16"]), dit, samples, ChunkConfig(), {})
     with torch.no_grad():
         return float(task(0, torch.Generator().manual_seed(0)))
 
@@ -109,7 +110,9 @@ def test_merged_adapters_compute_what_was_trained(tune, options, tmp_path):
     state = tune(tmp_path, *BOTH, "steps=4", "ema=0")
     dit = load_dit(resolve("magicworld"), Runtime(Options(**options)))
     samples = sorted(tmp_path.glob("training/prepared/*/*"))
-    task = FineTune(choose("interaction", [*TINY, *BOTH, "batch=16"]), dit, samples, "", None)
+    task = FineTune(
+        choose("interaction", [*TINY, *BOTH, "batch=16"]), dit, samples, ChunkConfig(), {}
+    )
     trained = {k.removeprefix("weight/"): v for k, v in state.items() if k.startswith("weight/")}
     assert not task.load_state_dict(trained, strict=False).unexpected_keys
     with torch.no_grad():

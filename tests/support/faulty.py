@@ -6,7 +6,8 @@ import numpy as np
 
 from worldengine.camera import Camera, invert
 from worldengine.errors import StepFailed
-from worldengine.family import PREVIEW, StepOutput
+from worldengine.family import Generator, Rollout, StepOutput
+from worldengine.models.preview.specs import PREVIEW
 
 steps_taken = []
 
@@ -15,15 +16,14 @@ def faulty(fault):
     return replace(PREVIEW, name=fault, loader=f"{__name__}:load", step_frames=(20, 12))
 
 
-@dataclass(frozen=True)
-class Faulty:
+@dataclass
+class Faulty(Generator, Rollout):
     fault: str
     coarse: bool
     camera: Camera | None = None
     identity = "faulty"
-    capacity = 1
 
-    def start(self, photo, camera, settings):
+    def restore(self, snapshot, camera, settings):
         return replace(self, camera=camera)
 
     def step(self, request):
@@ -41,9 +41,6 @@ class Faulty:
         frames = np.clip(frames + np.array(tint.get(self.fault, 0)), 0, 255).astype(np.uint8)
         frames = frames & 0xF0 if self.coarse else frames
         return StepOutput(frames, depth=request.depth, cloud=request.cloud)
-
-    def close(self):
-        pass
 
 
 def load(spec, runtime):

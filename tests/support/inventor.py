@@ -5,24 +5,24 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from worldengine.family import PREVIEW, StepOutput
+from worldengine.family import Generator, Rollout, StepOutput
 from worldengine.geometry.cloud import Cloud
 from worldengine.geometry.patch import Patch
+from worldengine.models.preview.specs import PREVIEW
 
 INVENTOR = replace(PREVIEW, name="inventor", loader=f"{__name__}:load")
 
 
-class Inventor:
+class InventorGenerator(Generator):
     identity = "inventor"
-    capacity = 8
 
-    def __init__(self, camera=None, settings=None):
-        self.camera, self.settings = camera, settings
-
-    def start(self, photo, camera, settings):
+    def restore(self, snapshot, camera, settings):
         return Inventor(camera, settings)
 
-    restore = start
+
+class Inventor(Rollout):
+    def __init__(self, camera, settings):
+        self.camera, self.settings = camera, settings
 
     def step(self, request):
         yield
@@ -37,12 +37,6 @@ class Inventor:
         depth = np.where(renders[-1].seen, renders[-1].depth, np.float32(random.uniform(10, 14)))
         return StepOutput(frames, depth=depth)
 
-    def snapshot(self):
-        return {}
-
-    def close(self):
-        pass
-
 
 def load(spec, runtime):
-    return Inventor()
+    return InventorGenerator()

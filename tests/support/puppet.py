@@ -16,7 +16,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.support.redis import wait_until
-from worldengine.family import MODELS, PREVIEW, StepOutput
+from worldengine.family import Generator, Rollout, StepOutput
+from worldengine.models.magicworld.specs import MAGICWORLD, MAGICWORLD_FAST
+from worldengine.models.preview.specs import PREVIEW
 
 PUPPET = replace(
     PREVIEW,
@@ -62,7 +64,7 @@ class Gate:
 
 
 @dataclass
-class Rollout:
+class PuppetRollout(Rollout):
     past: bytes
 
     def step(self, request):
@@ -76,9 +78,6 @@ class Rollout:
 
     def snapshot(self):
         return {"past": self.past}
-
-    def close(self):
-        pass
 
 
 def _obey(order, argument):
@@ -96,24 +95,35 @@ def _obey(order, argument):
         np.empty(2**60, np.uint8)
 
 
+class Puppet(Generator):
+    identity = "puppet"
+    capacity = 64
+
+    def start(self, photo, camera, settings):
+        return PuppetRollout(sha256(photo).digest() + b"%d" % settings.seed)
+
+    def restore(self, snapshot, camera, settings):
+        return PuppetRollout(snapshot["past"])
+
+
 def load(spec, runtime):
-    return SimpleNamespace(
-        identity="puppet",
-        capacity=64,
-        start=lambda photo, camera, settings: Rollout(
-            sha256(photo).digest() + b"%d" % settings.seed
-        ),
-        restore=lambda snapshot, camera, settings: Rollout(snapshot["past"]),
-    )
+    return Puppet()
+
+
+REAL = {spec.name: spec for spec in (PREVIEW, MAGICWORLD, MAGICWORLD_FAST)}
 
 
 def gated(name):
     """A real model, whose step N waits at the gate `$TEST_GATES/gated-NAME/N` before it ends."""
-    return replace(MODELS[name], name=f"gated-{name}", loader=f"{__name__}:load_gated")
+    return replace(REAL[name], name=f"gated-{name}", loader=f"{__name__}:load_gated")
+
+
+GATED_PREVIEW = replace(gated("preview"), snapshot_every=4)
+GATED_CHUNK, GATED_CAUSAL = gated("magicworld"), gated("magicworld-fast")
 
 
 def load_gated(spec, runtime):
-    real = MODELS[spec.name.removeprefix("gated-")]
+    real = REAL[spec.name.removeprefix("gated-")]
     generator = resolve_name(real.loader)(replace(spec, name=real.name), runtime)
 
     def behind_gate(rollout):
@@ -124,9 +134,6 @@ def load_gated(spec, runtime):
 
         return SimpleNamespace(step=step, snapshot=rollout.snapshot, close=rollout.close)
 
-    return SimpleNamespace(
-        identity=generator.identity,
-        capacity=generator.capacity,
-        start=lambda *arguments: behind_gate(generator.start(*arguments)),
-        restore=lambda *arguments: behind_gate(generator.restore(*arguments)),
-    )
+    restore = generator.restore
+    generator.restore = lambda *arguments: behind_gate(restore(*arguments))
+    return generator

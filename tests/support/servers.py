@@ -1,13 +1,12 @@
 """`worldengine serve` and `worldengine worker` as real processes on loopback.
 
-with serve(tmp_path, "--size", "160x96", models=[my_spec], key="secret") as server:
+with serve(tmp_path, "--size", "160x96", models=[PUPPET], key="secret") as server:
     session = server.create()
     server.act(session, keys="w")
 """
 
 import json
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -23,25 +22,25 @@ from worldengine.family import ModelSpec
 from worldengine.samples import SAMPLES
 
 ROOT = Path(__file__).parents[2]
+SITE = ROOT / "tests" / "support" / "site"
 PHOTO = SAMPLES["trail"].image
 
 _numbers = count()
 
 
 class Process:
-    """One `worldengine` command. `models` are names, folders or `ModelSpec`s."""
+    """One `worldengine` command. `models` are names, folders, or specs in `family.FAMILY`."""
 
     def __init__(self, folder, *arguments, models=(), env=None):
         folder.mkdir(parents=True, exist_ok=True)
-        specs = [model for model in models if isinstance(model, ModelSpec)]
-        names = [model.name if model in specs else model for model in models]
+        names = [model.name if isinstance(model, ModelSpec) else model for model in models]
         self.log = folder / f"{arguments[0]}-{next(_numbers)}.log"
-        self._command = [sys.executable, "-m", "tests.support.launch", *map(str, arguments)]
+        self._command = [sys.executable, "-m", "worldengine_server", *map(str, arguments)]
         self._command += [f"--data={folder / 'data'}", *(f"--model={name}" for name in names)]
         self._env = {
             "WORLDENGINE_DEPTH_MODEL": "layout",
             **os.environ,
-            "TEST_MODEL_SPECS": pickle.dumps(specs).hex(),
+            "PYTHONPATH": os.pathsep.join([str(SITE), *sys.path]),
             **(env or {}),
         }
         self.start()

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from worldengine.errors import ModelUnavailable
-from worldengine.family import PREVIEW
 from worldengine.models.preview import generator as preview
+from worldengine.models.preview.specs import PREVIEW
 
 
 def _spec(name, loader, **changes):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from worldengine.actions import KEYS, Keys, Move, Poses, parse_action, split
 from worldengine.camera import check_rigid, heading, make_pose
 from worldengine.errors import InvalidInput
-from worldengine.family import PREVIEW
+from worldengine.models.preview.specs import PREVIEW
 
 
 def after_a_second(keys, start):

@@ -13,9 +13,9 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as attend
 
-from worldengine.errors import InvalidInput, StepFailed
-from worldengine.models.wan.layers import attend
+from worldengine.errors import InvalidInput, OutOfMemory
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.fp8 import Fp8Linear
 from worldengine.runtime.graphs import Capture, CudaCapture, Graph
@@ -65,7 +65,7 @@ class Accelerator:
             try:
                 yield
             except torch.OutOfMemoryError as error:
-                raise StepFailed(
+                raise OutOfMemory(
                     "The GPU ran out of memory. The world is unchanged; close other worlds or "
                     "serve fewer models, and try again."
                 ) from error
@@ -160,7 +160,7 @@ def _best_device() -> str:
 
 def try_kernels(accelerator: Accelerator) -> None:
     """Do without the kernels that this card or this build of torch turns out to lack."""
-    x = torch.ones(1, 256, 2, 128, device=accelerator.device, dtype=accelerator.dtype)
+    x = torch.ones(1, 2, 256, 128, device=accelerator.device, dtype=accelerator.dtype)
     if accelerator.attention:
         try:
             with accelerator.working():

@@ -4,21 +4,19 @@ import ctypes
 import sys
 from importlib.metadata import version
 
-NEEDED_BYTES = 20e9
-_WORLD_BYTES = 4e9
-
 _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
 
-def missing_gpu(device: str | None = None) -> str | None:
-    """Why the large models cannot run on this torch device, or None if they can."""
-    if (device or "cuda").partition(":")[0] != "cuda":
+def missing_gpu(device: str | None, needed_gb: float) -> str | None:
+    """Why models that need so much GPU memory cannot run on this device, or None if they can."""
+    kind, _, index = (device or "cuda").partition(":")
+    if kind != "cuda":
         return f"the device is {device}"
-    if (card := _card(device)) is None:
+    if (card := describe(int(index) if index.isdecimal() else 0)) is None:
         return "no CUDA GPU was found"
     size, generation = card
-    if size < NEEDED_BYTES:
-        return f"the GPU has {size / 1e9:.0f} GB, and the large models need 20 GB"
+    if size < needed_gb * 1e9:
+        return f"the GPU has {size / 1e9:.0f} GB, and {needed_gb:g} GB are needed"
     if generation < 8:
         return "the GPU has no bfloat16; the large models need an A100, an RTX 30 or later"
     if version("torch").endswith("+cpu"):
@@ -33,20 +31,6 @@ def reserved_bytes(models: int) -> float:
     CUDA itself, graphs and fragmentation. Another adds a transformer and perhaps a causal window.
     """
     return 13e9 + 6e9 * (models - 1)
-
-
-def too_small(device: str | None, models: int) -> str | None:
-    """Why this GPU cannot hold so many large models and an open world, or None if it can."""
-    size, _ = _card(device) or (0, 0)
-    if size < (needed := reserved_bytes(models) + _WORLD_BYTES):
-        has, needs = size // 1e9, needed / 1e9
-        return f"the GPU has {has:.0f} GB, and {models} large models need {needs:.0f} GB"
-    return None
-
-
-def _card(device: str | None) -> tuple[int, int] | None:
-    index = (device or "").partition(":")[2]
-    return describe(int(index) if index.isdecimal() else 0)
 
 
 def describe(index: int) -> tuple[int, int] | None:

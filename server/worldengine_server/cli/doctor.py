@@ -5,10 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from worldengine_server.cli import options
+from worldengine.settings import Options
+from worldengine_server.cli.options import Models, engine_options
 from worldengine_server.cli.serve import DEFAULT_DATA, Data
 
 
+@engine_options()
 def doctor(
     folder: Annotated[
         Path | None,
@@ -22,23 +24,19 @@ def doctor(
             envvar="WORLDENGINE_CHECK_WEIGHTS",
         ),
     ] = False,
-    model: options.Models = None,
+    model: Models = None,
     redis: Annotated[str | None, Option(help="The pool's Redis.")] = None,
     data: Data = DEFAULT_DATA,
     samples: Annotated[Path, Option(help="The folder for the samples.")] = Path(),
-    device: options.Device = None,
-    size: options.Size = None,
-    depth_model: options.DepthModel = None,
-    eager: options.Eager = False,
-    turbo: options.Turbo = None,
+    *,
+    options: Options,
 ) -> None:
     """Check GPU, memory, disk, compiler, codec and Redis. Exits with 1 if any check fails."""
     from worldengine import Engine, WorldEngineError
     from worldengine_server.checkup import checks
 
-    chosen = options.engine_options(device, size, folder, depth_model, eager, turbo)
     failed = False
-    engine = Engine(*model or (), **chosen)
+    engine = Engine(*model or (), **dict(options.model_copy(update={"weights": folder})))
     for name, check in checks(engine, redis, data, samples if weights else None):
         try:
             print(f"ok    {name}: {check()}", flush=True)

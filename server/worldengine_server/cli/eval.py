@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from worldengine.errors import WorldEngineError
-from worldengine_server.cli import options
+from worldengine.settings import Options
+from worldengine_server.cli.options import Model, engine_options
 
 if TYPE_CHECKING:
     from worldengine.tools.evaluation.results import Results
     from worldengine.tools.evaluation.walks import Suite
 
 
+@engine_options()
 def evaluate(
     photos: Annotated[
         Path | None,
@@ -22,7 +24,7 @@ def evaluate(
     output: Annotated[
         Path, Option("--output", "-o", file_okay=False, help="Run again on it to resume.")
     ] = Path("evaluation"),
-    model: options.Model = None,
+    model: Model = None,
     variant: Annotated[
         list[str] | None,
         Option(help="Changes to compare, like 'memory=on' or 'turbo=fp8 steps=10'. Repeatable."),
@@ -48,25 +50,20 @@ def evaluate(
         str | None,
         Option(help="For the Fréchet video distance: an I3D TorchScript file or a video encoder."),
     ] = None,
-    device: options.Device = None,
-    size: options.Size = None,
-    weights: options.Weights = None,
-    depth_model: options.DepthModel = None,
-    eager: options.Eager = False,
-    turbo: options.Turbo = None,
+    *,
+    options: Options,
 ) -> None:
     """Measure a model, and variants of it, and write JSON and an HTML report."""
     if missing := [name for name in ("jinja2", "matplotlib", "pycolmap") if not find_spec(name)]:
         raise WorldEngineError(f"eval needs {', '.join(missing)}: install the `eval` extra.")
 
     from worldengine.family import default_models, resolve
-    from worldengine.settings import Options, Settings
+    from worldengine.settings import Settings
     from worldengine.tools.evaluation.variants import Variant
     from worldengine.tools.evaluation.walks import Suite, find_clips, find_photos, plan
 
-    engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
-    spec = resolve(model) if model else default_models(device)[0][0]
-    default = Variant("", spec, Settings(), Options(**engine))
+    spec = resolve(model) if model else default_models(options.device)[0][0]
+    default = Variant("", spec, Settings(), options)
     default = default.changed(" ".join(common or []), "default")
     variants = [default, *(default.ablations() if ablations else [])]
     variants += map(default.changed, variant or [])
@@ -78,8 +75,7 @@ def evaluate(
         )
     walks = plan(suites, find_photos(photos), posed, default.spec)
 
-    from rich.progress import MofNCompleteColumn, Progress
-
+    from worldengine.runtime.progress import reporting
     from worldengine.tools.evaluation.features import ImageFeatures, VideoFeatures
     from worldengine.tools.evaluation.report import write_report
     from worldengine.tools.evaluation.run import Run
@@ -89,9 +85,7 @@ def evaluate(
         run.image_features = ImageFeatures(image_features)
     if video_features:
         run.video_features = VideoFeatures(video_features)
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
-        task = progress.add_task("Walking", total=len(variants) * len(walks))
-        run.on_walk = lambda: progress.advance(task)
+    with reporting(None, "Walking", len(variants) * len(walks)) as run.on_walk:
         results = run.evaluate(variants, walks)
     _print(results, write_report(results, output))
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
-from worldengine_server.cli import options
+from worldengine.settings import Options
+from worldengine_server.cli.options import Model, engine_options
 
 if TYPE_CHECKING:
     from worldengine.actions import Action
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 KEY_SECONDS = 2
 
 
+@engine_options()
 def explore(
     photo: Annotated[
         Path | None, Argument(help="A photo, or a sample: trail, meadow or street.")
@@ -28,20 +30,14 @@ def explore(
     setting: Annotated[
         list[str] | None, Option("--set", help="A setting, like memory=true. May be repeated.")
     ] = None,
-    model: options.Model = None,
-    device: options.Device = None,
-    size: options.Size = None,
-    weights: options.Weights = None,
-    depth_model: options.DepthModel = None,
-    eager: options.Eager = False,
-    turbo: options.Turbo = None,
+    model: Model = None,
+    *,
+    options: Options,
 ) -> None:
     """Write an MP4 of a walk through a photo."""
-    from rich.console import Console
-    from rich.progress import track
-
     from worldengine import Engine
     from worldengine.io.video import write_mp4
+    from worldengine.runtime.progress import tracked
     from worldengine.samples import SAMPLES
     from worldengine.settings import Settings, validated
 
@@ -52,19 +48,15 @@ def explore(
     settings = validated(
         Settings, {"seed": seed} | dict(s.partition("=")[::2] for s in setting or ())
     )
-    engine = Engine(
-        *([model] if model else []),
-        **options.engine_options(device, size, weights, depth_model, eager, turbo),
-    )
+    engine = Engine(*[model] if model else [], **dict(options))
     spec = engine.spec()
     actions = _one_step_actions(keys, trajectory, spec)
 
-    console = Console(stderr=True)
     with engine.start(
         photo, prompt=prompt, depth=depth, intrinsics=intrinsics, **dict(settings)
     ) as world:
-        shown = track(actions, "Walking", console=console, disable=not console.is_terminal)
-        write_mp4(output, (world.step(action).frames for action in shown), spec.fps)
+        clips = (world.step(action).frames for action in tracked(actions, "Walking"))
+        write_mp4(output, clips, spec.fps)
     frames = sum(spec.frames_in(number + 1) for number in range(len(actions)))
     print(f"{output}: {frames} frames from {spec.name}, depth: {world.setup.depth_source}")
 

@@ -1,51 +1,50 @@
 """Options that several commands share."""
 
-from pathlib import Path
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any, get_origin
 
 from typer import Option
 
-_PANEL = "Engine"
+from worldengine.settings import Options, validated
 
 Models = Annotated[
     list[str] | None, Option("--model", help="A model's name or folder. May be repeated.")
 ]
 Model = Annotated[str | None, Option("--model", help="A model's name or folder.")]
-Device = Annotated[str | None, Option(help="A torch device, like cuda:1.", rich_help_panel=_PANEL)]
-Size = Annotated[str | None, Option(help="Frame size, like 832x480.", rich_help_panel=_PANEL)]
-Weights = Annotated[
-    Path | None, Option(help="Read weights from this folder, not the hub.", rich_help_panel=_PANEL)
-]
-DepthModel = Annotated[
-    str | None,
-    Option(help="depth-pro, depth-anything, layout or a folder.", rich_help_panel=_PANEL),
-]
-Eager = Annotated[
-    bool, Option("--eager", help="No compilation or CUDA graphs.", rich_help_panel=_PANEL)
-]
-Turbo = Annotated[
-    str | None,
-    Option(help="Approximations: all, or some of fp8,tiny-vae,step-cache.", rich_help_panel=_PANEL),
-]
+
+Command = Callable[..., None]
 
 
-def engine_options(
-    device: str | None,
-    size: str | None,
-    weights: Path | None,
-    depth_model: str | None,
-    eager: bool,
-    turbo: str | None,
-) -> dict[str, Any]:
-    """The keywords for `Engine`, checked."""
-    from worldengine.settings import Options, validated
+def engine_options(*only: str) -> Callable[[Command], Command]:
+    """Makes options of these fields of `Options`, or of all, and passes them on as `options`."""
 
-    given = {
-        "device": device,
-        "size": size,
-        "weights": weights,
-        "depth_model": depth_model,
-        "eager": eager,
-        "turbo": turbo or "",
-    }
-    return dict(validated(Options, given))
+    def decorate(command: Command) -> Command:
+        own = dict(inspect.signature(command).parameters)
+        del own["options"]
+        names = [name for name in only or Options.model_fields if name not in own]
+
+        @wraps(command)
+        def run(**given: Any) -> None:
+            chosen = {name: value for name in names if (value := given.pop(name))}
+            command(**given, options=validated(Options, chosen))
+
+        parameters = [*own.values(), *map(_parameter, names)]
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    """A flag, a repeatable option for a tuple, or else text for `Options` to parse."""
+    field = Options.model_fields[name]
+    many = get_origin(field.annotation) is tuple
+    kind = bool if field.annotation is bool else list[str] if many else str
+    option = Option(f"--{name.replace('_', '-')}", help=field.description, rich_help_panel="Engine")
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

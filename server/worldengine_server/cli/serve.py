@@ -7,9 +7,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Context, Option
 
-from worldengine_server.cli import options
+from worldengine.settings import Options
+from worldengine_server.cli.options import Models, engine_options
 
 DEFAULT_DATA = str(
     Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "worldengine"
@@ -32,10 +33,12 @@ Idle = Annotated[float, _worker("Free an idle session's memory after this long."
 Hang = Annotated[float, _worker("Exit if a step makes no progress for this long.", 1)]
 
 
+@engine_options()
 def serve(
+    context: Context,
     host: Annotated[str, Option(help="Any address but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 8000,
-    model: options.Models = None,
+    model: Models = None,
     redis: Annotated[str | None, Option(help="Join this pool, and run no worker.")] = None,
     data: Data = DEFAULT_DATA,
     api_key: Annotated[list[str] | None, Option(help="May be repeated.")] = None,
@@ -48,12 +51,8 @@ def serve(
     slots: Slots = SLOTS,
     idle_seconds: Idle = IDLE_S,
     hang_seconds: Hang = HANG_S,
-    device: options.Device = None,
-    size: options.Size = None,
-    weights: options.Weights = None,
-    depth_model: options.DepthModel = None,
-    eager: options.Eager = False,
-    turbo: options.Turbo = None,
+    *,
+    options: Options,
 ) -> None:
     """Serve the page and the API. Without --redis, also run a worker and use SQLite."""
     from worldengine.family import resolve
@@ -63,10 +62,11 @@ def serve(
     from worldengine_server.worker.process import embedded_worker
 
     log_as_json()
-    engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
+    if redis:
+        _refuse_worker_options(context)
     models = [] if redis else [resolve(name) for name in dict.fromkeys(model or ())]
     config = WorkerConfig(
-        redis, data, models, engine, slots, idle_seconds, hang_seconds, EMBEDDED_DRAIN_S
+        redis, data, models, dict(options), slots, idle_seconds, hang_seconds, EMBEDDED_DRAIN_S
     )
     db = Database.open(redis, data)
 
@@ -82,9 +82,10 @@ def serve(
         run_api(db, host, port, api_key or [], limits)
 
 
+@engine_options()
 def worker(
     redis: Annotated[str, Option(help="The pool's Redis, like redis://localhost:6379.")],
-    model: options.Models = None,
+    model: Models = None,
     data: Data = DEFAULT_DATA,
     slots: Slots = SLOTS,
     idle_seconds: Idle = IDLE_S,
@@ -92,23 +93,36 @@ def worker(
     drain_seconds: Annotated[float, _worker("Time to hand over sessions after SIGTERM.")] = 25,
     health_port: Annotated[int | None, _worker("Answer /healthz and /readyz here.", 1)] = None,
     health_host: Annotated[str, Option(rich_help_panel="Worker")] = "127.0.0.1",
-    device: options.Device = None,
-    size: options.Size = None,
-    weights: options.Weights = None,
-    depth_model: options.DepthModel = None,
-    eager: options.Eager = False,
-    turbo: options.Turbo = None,
+    *,
+    options: Options,
 ) -> None:
     """Run models for the API replicas that share this Redis and data. One for each GPU."""
     from worldengine.family import resolve
     from worldengine_server.worker.config import WorkerConfig
     from worldengine_server.worker.process import run_worker
 
-    engine = options.engine_options(device, size, weights, depth_model, eager, turbo)
     models = [resolve(name) for name in dict.fromkeys(model or ())]
     health = (health_host, health_port) if health_port else None
     run_worker(
         WorkerConfig(
-            redis, data, models, engine, slots, idle_seconds, hang_seconds, drain_seconds, health
+            redis,
+            data,
+            models,
+            dict(options),
+            slots,
+            idle_seconds,
+            hang_seconds,
+            drain_seconds,
+            health,
         )
     )
+
+
+def _refuse_worker_options(context: Context) -> None:
+    """Variables are let through, since replicas and workers often share one environment."""
+    for option in context.command.params:
+        name, panel = option.name or "", getattr(option, "rich_help_panel", None)
+        typed = getattr(context.get_parameter_source(name), "name", None) == "COMMANDLINE"
+        if typed and (name == "model" or panel in ("Engine", "Worker")):
+            remedy = "with --redis, give this to `worldengine worker`"
+            raise BadParameter(remedy, param_hint=option.opts)

@@ -10,7 +10,7 @@ from typing import Any
 
 from worldengine.engine import Engine
 from worldengine.errors import WorldEngineError
-from worldengine.family import default_models
+from worldengine.family import default_models, finish
 from worldengine_server.schemas import Loading, ModelInfo
 from worldengine_server.state.records import Offer
 from worldengine_server.worker.config import WorkerConfig
@@ -61,6 +61,7 @@ class Models:
             log.info("Loading %s", spec.name, extra={"licence": spec.licence})
             try:
                 loaded = self.engine.load(spec.name)
+                finish(loaded.warm_up(1))
             except Exception as error:
                 expected = isinstance(error, WorldEngineError)
                 log.error("Cannot load %s: %s", spec.name, error, exc_info=not expected)

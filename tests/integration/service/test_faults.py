@@ -4,16 +4,15 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 
 import httpx
 
 from tests.support.checkpoints import SIZE, tiny_weights
-from tests.support.puppet import Gate, gated
+from tests.support.puppet import GATED_CAUSAL, GATED_CHUNK, GATED_PREVIEW, Gate
 from tests.support.servers import checked, cluster, wait_until
 from tests.support.viewers import watch
 
-MODELS = replace(gated("preview"), snapshot_every=4), gated("magicworld"), gated("magicworld-fast")
+MODELS = GATED_PREVIEW, GATED_CHUNK, GATED_CAUSAL
 ACTS = [("w", None), ("wd", "snow"), ("a", None), ("q", "dusk"), ("s", None), ("d", None)]
 """Two steps each, so Fast's anchor at step 7 falls inside one, and the faults between anchors."""
 

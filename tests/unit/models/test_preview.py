@@ -6,10 +6,10 @@ import pytest
 from tests.support.worlds import SIZE, engine, sample_world
 from worldengine import Poses
 from worldengine.camera import invert, make_pose, transform
-from worldengine.family import PREVIEW
 from worldengine.io.posed import read_posed_clip
 from worldengine.io.scene import open_scene
 from worldengine.models.preview.places import MAX_PLACES, with_new_place
+from worldengine.models.preview.specs import PREVIEW
 from worldengine.samples import SAMPLES
 from worldengine.tools.evaluation.metrics import psnr
 

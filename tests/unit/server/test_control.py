@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from worldengine.camera import heading, make_pose
 from worldengine.errors import InvalidInput
-from worldengine.family import PREVIEW
+from worldengine.models.preview.specs import PREVIEW
 from worldengine.settings import validated
 from worldengine_server.control import Control, plan_step
 

@@ -4,7 +4,7 @@ import pytest
 
 from worldengine.actions import Keys
 from worldengine.camera import Camera
-from worldengine.family import PREVIEW
+from worldengine.models.preview.specs import PREVIEW
 from worldengine.settings import Settings
 from worldengine_server.schemas import ModelInfo
 from worldengine_server.state import jobs

@@ -9,8 +9,9 @@ from tests.support.checkpoints import SIZE, tiny_weights
 from worldengine.errors import InvalidInput
 from worldengine.models.magicworld import seeded
 from worldengine.models.wan.dit import DiTConfig
-from worldengine.tools.bench import variants
-from worldengine.tools.bench.run import Plan, run
+from worldengine.tools.bench import run as bench_run
+from worldengine.tools.bench.measure import Plan
+from worldengine.tools.bench.run import run
 
 BARE = (
     "import sys; sys.modules.update(av=None, fastapi=None); "
@@ -53,7 +54,7 @@ def test_each_turbo_part_has_its_own_gain_and_error():
 
 
 def test_without_weights_it_runs_seeded_ones_and_says_so(monkeypatch):
-    monkeypatch.setattr(variants, "find", lambda *_: None)
+    monkeypatch.setattr(bench_run, "find", lambda *_: None)
     monkeypatch.setattr(seeded, "DiTConfig", partial(DiTConfig, 32, 32, 2, 1, image_dim=32))
     monkeypatch.setattr(seeded, "PictureEncoder", partial(seeded.PictureEncoder, 32, 32, 2))
     monkeypatch.setattr(seeded, "WanVAE", partial(seeded.WanVAE, 4))

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 from worldengine.errors import InvalidInput, ModelUnavailable
-from worldengine.family import ModelSpec
 from worldengine.geometry.depth.base import DepthSource
 from worldengine.geometry.depth.layout import LayoutDepth
 from worldengine.runtime.context import Runtime
@@ -22,16 +21,16 @@ NETWORKS = {
 _USUAL = "depth-anything"
 
 
-def open_depth_source(spec: ModelSpec, runtime: Runtime) -> DepthSource:
-    """The operator's choice, else the one that the weights depend on, else the best at hand."""
-    if required := runtime.options.depth_model or spec.depth_model:
+def open_depth_source(wanted: str | None, runtime: Runtime) -> DepthSource:
+    """The operator's choice, else the one `wanted` by the model, else the best at hand."""
+    if required := runtime.options.depth_model or wanted:
         return _open(required, runtime)
     return runtime.shared(("depth", None), lambda: _best_at_hand(runtime))
 
 
-def depth_files(spec: ModelSpec, runtime: Runtime) -> Files | None:
+def depth_files(wanted: str | None, runtime: Runtime) -> Files | None:
     """What `open_depth_source` would download."""
-    return NETWORKS.get(runtime.options.depth_model or spec.depth_model or _USUAL)
+    return NETWORKS.get(runtime.options.depth_model or wanted or _USUAL)
 
 
 def _best_at_hand(runtime: Runtime) -> DepthSource:

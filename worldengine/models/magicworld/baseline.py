@@ -16,7 +16,6 @@ from worldengine.models.magicworld import causal, chunk
 from worldengine.models.magicworld.diffusion import DiffusionGenerator
 from worldengine.models.magicworld.guide import guide_channels, point_cloud_video
 from worldengine.models.magicworld.retrieval import RETRIEVED
-from worldengine.models.wan.kv_cache import BLOCK_FRAMES, SINK_DECAY
 from worldengine.models.wan.layers import attend, rotary, rotate
 from worldengine.models.wan.pixels import to_frames, to_video
 from worldengine.models.wan.prompts import NEGATIVE_PROMPT
@@ -45,12 +44,12 @@ class Baseline:
     def run(self, image: Pixels, depth: Depth, camera: Camera, poses: Pose) -> Pixels:
         """The new frames along a path from the identity: one chunk, or the blocks of one anchor."""
         model, vae = self._model, self._vae
-        rays, start = packed_rays(camera, poses, self._device), self._encode(image[None])
+        rays = packed_rays(camera, poses, model.spec.config.frame_stride, self._device)
         cloud = None
         if model.spec.geometry:
             cloud = self._encode(point_cloud_video(image, depth, camera, poses, self._device)[0])
         sample = self._blocks if isinstance(model, causal.CausalGenerator) else self._chunk
-        guide = guide_channels(start, rays.shape[2], cloud)
+        guide = guide_channels(self._encode(image[None]), rays.shape[2], cloud)
         latents = sample(guide, rays, model.encoders.picture(image)) * vae.deviation + vae.mean
         return to_frames(vae.model.decode(latents.to(vae.model.dtype)).sample)[1:]
 
@@ -62,6 +61,7 @@ class Baseline:
 
     def _chunk(self, guide: Tensor, rays: Tensor, picture: Tensor) -> Tensor:
         model, dit, settings = self._model, self._model.dit, self._settings
+        assert isinstance(model, chunk.ChunkGenerator)
         texts = model.text(""), model.text(NEGATIVE_PROMPT)
         history = None
         if self._history and model.spec.geometry:
@@ -72,11 +72,13 @@ class Baseline:
             return torch.cat([dit(x, timestep, given) for given in branches])
 
         noise = next(draw_noise(model.latent_shape(guide.shape[2]), settings.seed, 1, self._device))
-        sigmas = chunk_sigmas(settings.steps or chunk.STEPS)
-        return list(sample_guided(velocity, noise, sigmas, chunk.GUIDANCE))[-1]
+        sigmas = chunk_sigmas(settings.steps or model.config.iterations, model.config.shift)
+        return list(sample_guided(velocity, noise, sigmas, model.config.guidance))[-1]
 
     def _blocks(self, guide: Tensor, rays: Tensor, picture: Tensor) -> Tensor:
         model, dit, settings = self._model, self._model.dit, self._settings
+        assert isinstance(model, causal.CausalGenerator)
+        config, frames, decay = model.config, model.config.block_frames, model.config.sink_decay
         text, layers = model.text(causal.DEFAULT_PROMPT), range(len(dit.blocks))
         kept: list[list[Tensor]] = [[] for _ in layers]
         current: dict[int, Tensor] = {}
@@ -84,7 +86,7 @@ class Baseline:
         def attention(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             current[layer] = torch.stack([key, value])
             keys, values = torch.cat([*kept[layer], current[layer]], 2)
-            times = torch.arange(BLOCK_FRAMES * (len(kept[layer]) + 1), device=self._device)
+            times = torch.arange(frames * (len(kept[layer]) + 1), device=self._device)
             angles = rotary(times, *model.grid, key.shape[-1])
             query = rotate(query, angles[-key.shape[1] :]).type_as(value)
             return attend(query, rotate(keys, angles).type_as(value), values)
@@ -95,16 +97,14 @@ class Baseline:
             result: Tensor = dit(x, timestep, unturned, [partial(attention, i) for i in layers])
             return result
 
-        blocks, sigmas = [], causal_sigmas(settings.steps or causal.STEPS)
-        pieces = zip(guide.split(BLOCK_FRAMES, 2), rays.split(BLOCK_FRAMES, 2), strict=True)
+        blocks, sigmas = [], causal_sigmas(settings.steps or config.iterations, config.shift)
+        pieces = zip(guide.split(frames, 2), rays.split(frames, 2), strict=True)
         for number, piece in enumerate(pieces, 1):
-            noises = draw_noise(
-                model.latent_shape(BLOCK_FRAMES), settings.seed, number, self._device
-            )
+            noises = draw_noise(model.latent_shape(frames), settings.seed, number, self._device)
             blocks.append(list(sample_distilled(partial(velocity, *piece), noises, sigmas))[-1])
             velocity(*piece, blocks[-1], blocks[-1].new_zeros(1))
             for layer, past in enumerate(kept):
                 if len(past) == 2:
-                    past[0] = SINK_DECAY * past[0] + (1 - SINK_DECAY) * past.pop()
+                    past[0] = decay * past[0] + (1 - decay) * past.pop()
                 past.append(current[layer])
         return torch.cat(blocks, 2)

@@ -1,4 +1,4 @@
-"""Generation block by block: three latent frames a step, attending to a cache of earlier ones.
+"""Generation block by block: a few latent frames a step, attending to a cache of earlier ones.
 
 After as many blocks as it was trained on, the rollout starts afresh from its last picture, the
 anchor. A world's state is only the blocks since then; the caches follow from those, and are
@@ -18,12 +18,13 @@ from torch import Tensor
 from worldengine.arrays import Floats, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.errors import StepFailed
-from worldengine.family import ModelSpec, StepInput, StepOutput, Work
+from worldengine.family import Rollout, StepInput, StepOutput, Work
 from worldengine.models.magicworld import remembered
 from worldengine.models.magicworld.diffusion import DiffusionGenerator, Networks
 from worldengine.models.magicworld.guide import guide_channels
+from worldengine.models.magicworld.specs import CausalConfig, WanSpec
 from worldengine.models.wan.block import Context
-from worldengine.models.wan.kv_cache import BLOCK_FRAMES, BlockInput, KVCache
+from worldengine.models.wan.kv_cache import BlockInput, KVCache
 from worldengine.models.wan.pixels import to_frames
 from worldengine.models.wan.prompts import cleaned
 from worldengine.models.wan.rays import latent_poses, packed_rays, relative
@@ -32,7 +33,6 @@ from worldengine.models.wan.vae import CodecState
 from worldengine.settings import Settings
 from worldengine.snapshot import Snapshot, pack, unpack
 
-STEPS = 4
 DEFAULT_PROMPT = "A high-quality cinematic video."
 
 
@@ -70,11 +70,13 @@ class Caches:
 
 
 class CausalGenerator(DiffusionGenerator):
-    warm_up_steps = 3
+    shapes_in_steps = 3
 
-    def __init__(self, spec: ModelSpec, networks: Networks):
+    def __init__(self, spec: WanSpec, networks: Networks):
         super().__init__(spec, networks)
-        self.kv_cache = KVCache(self.dit, self.accelerator, *self.grid)
+        assert isinstance(spec.config, CausalConfig)
+        self.config, block = spec.config, (spec.config.block_frames, *self.grid)
+        self.kv_cache = KVCache(self.dit, self.accelerator, block, spec.config.sink_decay)
         config = self.dit.config
         read = config.text_len + self.encoders.clip.model.embeddings.num_positions
         values = 2 * config.num_layers * read * config.dim  # the contexts
@@ -85,7 +87,7 @@ class CausalGenerator(DiffusionGenerator):
         return CausalRollout(self, camera, settings, snapshot)
 
 
-class CausalRollout:
+class CausalRollout(Rollout):
     def __init__(
         self, model: CausalGenerator, camera: Camera, settings: Settings, parts: Mapping[str, bytes]
     ):
@@ -99,35 +101,39 @@ class CausalRollout:
     def step(self, request: StepInput) -> Work[StepOutput]:
         model, settings, device = self._model, self._settings, self._model.accelerator.device
         timings: dict[str, float] = {}
-        stage, steps = partial(model.accelerator.stage, timings=timings), settings.steps or STEPS
+        stage, config = partial(model.accelerator.stage, timings=timings), model.config
+        iterations = settings.steps or config.iterations
         earlier, caches, self._caches = self._blocks, self._caches, None
         if earlier and caches is None:
             caches = yield from self._rebuild(timings)
         with stage("condition"):
             caches = caches or self._open(self._anchor_for(request), request.poses[0])
             block = self._plan(request, request.poses[1:] if earlier else request.poses)
-            turn = self._turn(caches, block)
+            block_input = self._block_input(caches, block)
         adjust = None
         if settings.memory:
             with stage("guide"):
                 path = request.cloud, self._camera, request.poses
-                adjust = remembered.Pull(*path, BLOCK_FRAMES, model.encoders.codec, device)
-        noises = draw_noise(model.latent_shape(BLOCK_FRAMES), settings.seed, request.number, device)
-        velocity = partial(model.kv_cache.velocity, turn)
-        sampler = sample_distilled(velocity, noises, causal_sigmas(steps), adjust)
-        latents = yield from model.iterate(sampler, steps, timings)
+                adjust = remembered.Pull(*path, config, model.encoders.codec, device)
+        shape = model.latent_shape(config.block_frames)
+        noises = draw_noise(shape, settings.seed, request.number, device)
+        velocity = partial(model.kv_cache.velocity, block_input)
+        sampler = sample_distilled(
+            velocity, noises, causal_sigmas(iterations, config.shift), adjust
+        )
+        latents = yield from model.iterate(sampler, iterations, timings)
         with stage("decode"):
             frames = to_frames(model.encoders.codec.decode(latents, caches.stream))
             blocks = [*earlier, replace(block, latents_BCFHW=latents.cpu().numpy())]
 
         def accept() -> None:
-            if len(blocks) == len(model.spec.step_frames):
+            if len(blocks) == config.blocks:
                 self._anchor, self._blocks = None, []
                 return
             self._anchor, self._blocks = caches.anchor, blocks
             # The refresh pass is only queued here. If memory fails it, the next step rebuilds.
             with suppress(StepFailed), model.accelerator.working():
-                caches.past = model.kv_cache.remember(turn, latents)
+                caches.past = model.kv_cache.remember(block_input, latents)
                 self._caches = caches
 
         return StepOutput(frames if earlier else frames[1:], accept, timings=timings)
@@ -152,26 +158,27 @@ class CausalRollout:
         return Caches(anchor, origin, self._model.encoders.picture(anchor))
 
     def _plan(self, request: StepInput, poses: Pose) -> LatentBlock:
-        model = self._model
-        weight_L: Floats = np.ones(BLOCK_FRAMES * model.grid[0] * model.grid[1], np.float32)
+        model, config = self._model, self._model.config
+        weight_L: Floats = np.ones(config.block_frames * model.grid[0] * model.grid[1], np.float32)
         if self._settings.text_on_unseen:
-            where = request.cloud, self._camera, latent_poses(poses)
+            where = request.cloud, self._camera, latent_poses(poses, config.frame_stride)
             weight_L = remembered.unseen_share(*where, model.patch_px)
         prompt = cleaned(request.prompt) or DEFAULT_PROMPT
         return LatentBlock(prompt, poses.copy(), weight_L)
 
-    def _turn(self, caches: Caches, block: LatentBlock) -> BlockInput:
+    def _block_input(self, caches: Caches, block: LatentBlock) -> BlockInput:
         model, device = self._model, self._model.accelerator.device
+        frames, stride = model.config.block_frames, model.config.frame_stride
         if caches.prompt != block.prompt:
             caches.contexts = model.dit.read([model.text(block.prompt)], caches.picture)
             caches.prompt = block.prompt
         if caches.past is None:
-            guide = guide_channels(model.encoders.start(caches.anchor), BLOCK_FRAMES)
+            guide = guide_channels(model.encoders.start(caches.anchor), frames)
         else:
-            guide = torch.zeros(model.latent_shape(BLOCK_FRAMES), device=device)
+            guide = torch.zeros(model.latent_shape(frames), device=device)
         given = model.dit.condition(
             guide,
-            packed_rays(self._camera, relative(block.poses, caches.origin), device),
+            packed_rays(self._camera, relative(block.poses, caches.origin), stride, device),
             caches.contexts,
             first_time=model.kv_cache.first_time(caches.past),
             text_weight_BL1=torch.tensor(block.text_weight_L).to(device).view(1, -1, 1),
@@ -188,6 +195,6 @@ class CausalRollout:
             with model.accelerator.stage("rebuild", timings):
                 latents = torch.tensor(block.latents_BCFHW).to(model.accelerator.device)
                 model.encoders.codec.decode(latents, caches.stream)
-                caches.past = model.kv_cache.remember(self._turn(caches, block), latents)
+                caches.past = model.kv_cache.remember(self._block_input(caches, block), latents)
             yield
         return caches

@@ -13,16 +13,17 @@ from torch import Tensor
 
 from worldengine.arrays import Floats, Pixels
 from worldengine.camera import Camera
-from worldengine.family import ModelSpec, StepInput, StepOutput, Work
+from worldengine.family import Rollout, StepInput, StepOutput, Work
 from worldengine.geometry.queries import overlap
 from worldengine.models.magicworld import remembered
 from worldengine.models.magicworld.diffusion import DiffusionGenerator, Networks
 from worldengine.models.magicworld.guide import guide_channels, point_cloud_video
 from worldengine.models.magicworld.retrieval import History, LatentFrames
+from worldengine.models.magicworld.specs import ChunkConfig, WanSpec
 from worldengine.models.wan.dit import Conditioning
 from worldengine.models.wan.pixels import to_frames, to_video
 from worldengine.models.wan.prompts import NEGATIVE_PROMPT
-from worldengine.models.wan.rays import FRAMES_PER_LATENT, latent_poses, packed_rays, relative
+from worldengine.models.wan.rays import latent_poses, packed_rays, relative
 from worldengine.models.wan.sampling import (
     StepCache,
     Velocity,
@@ -33,18 +34,15 @@ from worldengine.models.wan.sampling import (
 from worldengine.settings import Settings
 from worldengine.snapshot import Snapshot
 
-STEPS = 20
-GUIDANCE = 6.0
-
-_THUMBNAIL_STRIDE = 4
-
 
 class ChunkGenerator(DiffusionGenerator):
     approximations = DiffusionGenerator.approximations | {"step-cache"}
-    warm_up_steps = 2
+    shapes_in_steps = 2
 
-    def __init__(self, spec: ModelSpec, networks: Networks):
+    def __init__(self, spec: WanSpec, networks: Networks):
         super().__init__(spec, networks)
+        assert isinstance(spec.config, ChunkConfig)
+        self.config = spec.config
         # A world is on the device only during a step, which holds about this much between passes.
         self.world_bytes = 2500 * spec.width * spec.height
 
@@ -52,16 +50,17 @@ class ChunkGenerator(DiffusionGenerator):
         return ChunkRollout(self, camera, settings, History.restore(snapshot))
 
 
-class ChunkRollout:
+class ChunkRollout(Rollout):
     def __init__(self, model: ChunkGenerator, camera: Camera, settings: Settings, history: History):
         self._model, self._camera, self._settings = model, camera, settings
         self._history = history
-        self._guidance = GUIDANCE if settings.guidance is None else settings.guidance
+        self._guidance = model.config.guidance if settings.guidance is None else settings.guidance
 
     def step(self, request: StepInput) -> Work[StepOutput]:
         model, settings = self._model, self._settings
         timings: dict[str, float] = {}
-        stage, steps = partial(model.accelerator.stage, timings=timings), settings.steps or STEPS
+        stage, config = partial(model.accelerator.stage, timings=timings), model.config
+        iterations, stride = settings.steps or config.iterations, config.frame_stride
         with stage("guide"):
             start = model.encoders.start(request.frame)
             guide, guide_picture = self._guide(request, start)
@@ -73,24 +72,20 @@ class ChunkRollout:
             noise = next(draw_noise(shape, settings.seed, request.number, guide.device))
         velocity: Velocity = partial(model.dit, given=given)
         if "step-cache" in model.accelerator.turbo:
-            velocity = StepCache(model.dit, given, steps)
-        sampler = sample_guided(velocity, noise, chunk_sigmas(steps), self._guidance)
-        latents = yield from model.iterate(sampler, steps, timings)
+            velocity = StepCache(model.dit, given, iterations)
+        sigmas = chunk_sigmas(iterations, config.shift)
+        sampler = sample_guided(velocity, noise, sigmas, self._guidance)
+        latents = yield from model.iterate(sampler, iterations, timings)
         yield
         with stage("decode"):
             frames = to_frames(model.encoders.codec.decode(latents, {}))
 
         history = self._history
         if model.spec.geometry and settings.history != "none":
-            history = history.plus(
-                LatentFrames(
-                    start_FCHW, request.poses[:1].copy(), _thumbnails(request.frame[None])
-                ),
-                LatentFrames(
-                    _by_frame(latents), latent_poses(request.poses).copy(), _thumbnails(frames)
-                ),
-                settings.history_policy,
-            )
+            first = LatentFrames.of(start_FCHW, request.poses[:1], request.frame[None])
+            poses = latent_poses(request.poses, stride)
+            chunk = LatentFrames.of(_by_frame(latents), poses, frames[::stride])
+            history = history.plus(first, chunk, settings.history_policy)
 
         def accept() -> None:
             self._history = history
@@ -107,7 +102,7 @@ class ChunkRollout:
     def _guide(self, request: StepInput, start: Tensor) -> tuple[Tensor, Pixels | None]:
         """The guide channels, and the point-cloud video's last frame if there is one."""
         model, camera, poses = self._model, self._camera, request.poses
-        frames = len(latent_poses(poses))
+        frames = len(latent_poses(poses, model.config.frame_stride))
         if not model.spec.geometry:
             return guide_channels(start, frames), None
         if not self._settings.guide:
@@ -139,6 +134,7 @@ class ChunkRollout:
     ) -> Conditioning:
         model, camera, device = self._model, self._camera, guide.device
         dit, poses = model.dit, relative(request.poses, request.poses[0])
+        stride = model.config.frame_stride
         prompts = [request.prompt, NEGATIVE_PROMPT] if self._guidance > 1 else [request.prompt]
         history = None
         if retrieved:
@@ -149,24 +145,20 @@ class ChunkRollout:
         patches = model.grid[0] * model.grid[1]
         weight_L = torch.ones((guide.shape[2] + len(retrieved)) * patches)
         if self._settings.text_on_unseen:
-            at = latent_poses(request.poses)
+            at = latent_poses(request.poses, stride)
             unseen_L = remembered.unseen_share(request.cloud, camera, at, model.patch_px)
             weight_L = F.pad(torch.from_numpy(unseen_L), (0, len(retrieved) * patches))
         return dit.condition(
             guide,
-            packed_rays(camera, poses, device),
+            packed_rays(camera, poses, stride, device),
             dit.read([*map(model.text, prompts)], model.encoders.picture(request.frame)),
             history,
             text_weight_BL1=weight_L.to(device).view(1, -1, 1),
-            geometry=dit.plugin and dit.plugin.prepare(camera, latent_poses(poses), *model.grid),
+            geometry=dit.plugin
+            and dit.plugin.prepare(camera, latent_poses(poses, stride), *model.grid),
         )
 
 
 def _by_frame(latents_BCFHW: Tensor) -> Floats:
     latents_FCHW: Floats = latents_BCFHW[0].transpose(0, 1).contiguous().cpu().numpy()
     return latents_FCHW
-
-
-def _thumbnails(frames: Pixels) -> Pixels:
-    """One for each latent frame."""
-    return frames[::FRAMES_PER_LATENT, ::_THUMBNAIL_STRIDE, ::_THUMBNAIL_STRIDE].copy()

@@ -8,6 +8,7 @@ from torch import Tensor
 from worldengine.arrays import Floats, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.geometry.cloud import Cloud
+from worldengine.models.magicworld.specs import RolloutConfig
 from worldengine.models.wan.pixels import to_video
 from worldengine.models.wan.vae import Codec
 
@@ -43,16 +44,19 @@ class Pull:
         cloud: Cloud,
         camera: Camera,
         poses: Pose,
-        frames: int,
+        config: RolloutConfig,
         codec: Codec,
         device: torch.device,
     ):
+        frames, stride, side_px = config.block_frames, config.frame_stride, config.pixel_stride
         views = [cloud.render(pose, camera) for pose in poses]
         video = to_video(np.stack([view.on_grey() for view in views]), device)
         self._target_BCFHW = codec.encode(video)[:, :, -frames:]
         # A latent cell counts if all its pixels, and its neighbours', were seen in all its frames.
-        unseen = torch.from_numpy(np.stack([~view.seen for view in views[:1] * 3 + views]))
-        unseen = F.max_pool3d(unseen.to(device)[None].float(), (4, 8, 8))
+        unseen = torch.from_numpy(
+            np.stack([~view.seen for view in views[:1] * (stride - 1) + views])
+        )
+        unseen = F.max_pool3d(unseen.to(device)[None].float(), (stride, side_px, side_px))
         self._weight_1FHW = PULL * (1 - F.max_pool2d(unseen[:, -frames:], 3, 1, 1))
 
     def __call__(self, clean_BCFHW: Tensor) -> Tensor:

@@ -23,6 +23,10 @@ class LatentFrames:
     poses: Pose
     thumbnails: Pixels
 
+    @classmethod
+    def of(cls, latents_FCHW: Floats, poses: Pose, pictures: Pixels) -> Self:
+        return cls(latents_FCHW, poses.copy(), pictures[:, ::4, ::4].copy())
+
     def __len__(self) -> int:
         return len(self.poses)
 

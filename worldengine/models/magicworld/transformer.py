@@ -1,19 +1,23 @@
 """The transformer's checkpoints: released ones, and those that training writes."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
-from worldengine.family import ModelSpec
-from worldengine.models.magicworld.folder import FORMAT, WEIGHTS, read_config, weight_files
+from worldengine.errors import ModelUnavailable
+from worldengine.family import FOLDER_FORMAT, read_config
+from worldengine.models.egosim import plugin
+from worldengine.models.magicworld.specs import WanSpec
+from worldengine.models.wan import files, frozen
 from worldengine.models.wan.dit import DiT, DiTConfig
 from worldengine.runtime.context import Runtime
-from worldengine.runtime.hub import fetch
+from worldengine.runtime.files import Files
+from worldengine.runtime.hub import fetch, find
 from worldengine.runtime.tensors import (
     Checkpoint,
     Tensors,
@@ -23,47 +27,75 @@ from worldengine.runtime.tensors import (
     sizing,
 )
 
-_PLUGIN = "worldengine.models.egosim.plugin:build"
+WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
-def open_dit(spec: ModelSpec, runtime: Runtime) -> Checkpoint[DiT]:
+def open_dit(spec: WanSpec, runtime: Runtime) -> Checkpoint[DiT]:
     """Sizes come from the tensors, and from `config.json` where they do not show."""
-    assert spec.files is not None
-    weights, config_file = map(Path, spec.files.patterns)
+    weights, config_file = map(Path, spec.weights.patterns)
     if spec.folder:
         folder, root = spec.folder, spec.folder.parent
     else:
-        root = fetch(spec.files, runtime)
+        root = fetch(spec.weights, runtime)
         folder = root / weights.parent
-    paths = weight_files(folder)
+    paths = _weight_files(folder)
     tensors = {
         name.removeprefix("model."): tensor
         for path in paths
         for name, tensor in read_tensors(path, "generator").items()
     }
-    # The causal model has no config of its own, and uses that of a folder beside it.
-    stated = read_config(folder / "config.json") or read_config(root / config_file)
+    stated = read_config(folder / "config.json")
+    if stated.keys() <= {"worldengine"}:  # the causal model's sizes are those of a folder beside it
+        stated = read_config(root / config_file) | stated
     with sizing(paths[0]):
         config = _config(tensors, stated, spec.geometry)
         egosim = stated.get("worldengine", {}).get("egosim")
-        dit = DiT(config, None if egosim is None else resolve_name(_PLUGIN)(config, **egosim))
+        dit = DiT(config, None if egosim is None else plugin.build(config, **egosim))
     fill(dit, tensors, paths[0])
     return Checkpoint(spec.name, dit)
 
 
-def load_dit(spec: ModelSpec, runtime: Runtime) -> DiT:
+def load_dit(spec: WanSpec, runtime: Runtime) -> DiT:
     """In float32 on the CPU, ready to train."""
     dit = open_dit(spec, runtime).place(torch.device("cpu"), torch.float32, runtime.progress)
     return dit.requires_grad_()
 
 
-def save_dit(dit: DiT, folder: Path, model: str, egosim: dict[str, Any] | None = None) -> None:
-    """Write a folder that `--model` runs as the named model, with this plug-in if there is one."""
+def save_dit(dit: DiT, folder: Path, entry: dict[str, Any]) -> None:
+    """Write a folder for `--model`. `entry` names the model that it runs as, and any plug-in."""
     folder.mkdir(parents=True, exist_ok=True)
     save_file({name: t.contiguous() for name, t in dit.state_dict().items()}, folder / WEIGHTS)
-    ours = {"format": FORMAT, "model": model, "egosim": egosim}
-    config = json.dumps(asdict(dit.config) | {"worldengine": ours}, indent=2)
-    (folder / "config.json").write_text(config + "\n")
+    config = asdict(dit.config) | {"worldengine": entry | {"format": FOLDER_FORMAT}}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def list_faults(spec: WanSpec, runtime: Runtime) -> list[str]:
+    openers: dict[Files, Callable[[Path], object]] = {
+        spec.weights: lambda _: open_dit(spec, runtime),
+        files.VAE: frozen.open_vae,
+        files.CLIP: frozen.open_clip,
+        files.UMT5: frozen.open_umt5,
+        files.TINY_VAE: frozen.open_tiny_vae,
+    }
+    faults = []
+    for part in spec.weights, *files.frozen_files(runtime.options):
+        own = spec.folder if part == spec.weights else None
+        try:
+            if not (folder := own or find(part, runtime, spec.folder)):
+                raise ModelUnavailable(f"{part.patterns[0]} of {part.repository} is not here")
+            openers[part](folder / part.patterns[0])
+        except ModelUnavailable as error:
+            faults += [f"{part.title}: {fault}" for fault in getattr(error, "differences", [error])]
+    return faults
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for pattern in (WEIGHTS, "*.safetensors", "diffusion_pytorch_model.bin", "*.pt"):
+        if found := sorted(folder.glob(pattern)):
+            return found if found[0].suffix == ".safetensors" else found[:1]
+    raise ModelUnavailable(
+        f"{folder} holds no weights. Give the folder that has the .safetensors or .pt file."
+    )
 
 
 def _config(tensors: Tensors, stated: dict[str, Any], geometry: bool) -> DiTConfig:

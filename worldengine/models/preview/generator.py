@@ -9,7 +9,7 @@ import numpy as np
 
 from worldengine.arrays import Depth, Floats, Pixels, Pose
 from worldengine.camera import Camera, make_pose
-from worldengine.family import ModelSpec, StepInput, StepOutput, Work, finish
+from worldengine.family import Generator, ModelSpec, Rollout, StepInput, StepOutput, Work
 from worldengine.geometry.canvas import lay_over, soften_gaps
 from worldengine.geometry.cloud import Cloud
 from worldengine.geometry.patch import Patch
@@ -22,15 +22,11 @@ from worldengine.snapshot import Snapshot, pack, unpack
 _CRACKS_SHARE = 0.01
 
 
-class Preview:
+class Preview(Generator):
     identity = "preview-1"
-    capacity = 32
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(4, "preview")
-
-    def start(self, photo: Pixels, camera: Camera, settings: Settings) -> "PreviewRollout":
-        return self.restore({}, camera, settings)
 
     def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> "PreviewRollout":
         centres_N3 = unpack(snapshot["places"])["centres"] if snapshot else np.zeros((1, 3))
@@ -38,7 +34,7 @@ class Preview:
 
 
 @dataclass
-class PreviewRollout:
+class PreviewRollout(Rollout):
     camera: Camera
     settings: Settings
     threads: Executor
@@ -126,10 +122,4 @@ def _draw(cloud: Cloud, surround: Surround, camera: Camera, pose: Pose) -> tuple
 
 
 def load(spec: ModelSpec, runtime: Runtime) -> Preview:
-    """Takes one step in a tiny world, so that Numba compiles now and not for the first user."""
-    preview, camera = Preview(), Camera.centred(32, 32)
-    image, depth = np.zeros((32, 32, 3), np.uint8), np.ones((32, 32), np.float32)
-    poses = np.stack([np.eye(4), make_pose(yaw_deg=90), make_pose((0, 0, 3))])
-    request = StepInput(1, "", poses, image, depth, Cloud.of_photo(image, depth, camera))
-    finish(preview.start(image, camera, Settings(memory=True)).step(request))
-    return preview
+    return Preview()

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from worldengine.arrays import Pixels
-from worldengine.models.wan import catalogue, frozen
+from worldengine.models.wan import frozen
 from worldengine.models.wan.clip import PictureEncoder
+from worldengine.models.wan.files import frozen_files
 from worldengine.models.wan.pixels import to_video
 from worldengine.models.wan.prompts import Prompts, read_tokenizer
 from worldengine.models.wan.tiny_vae import TinyVAE
@@ -47,9 +48,7 @@ class Encoders:
 
 def open_encoders(runtime: Runtime, beside: Path | None = None) -> Encoders:
     """Files in the folder `beside` are preferred."""
-    wanted = [catalogue.VAE, catalogue.CLIP, catalogue.UMT5]
-    if "tiny-vae" in runtime.options.turbo:
-        wanted.append(catalogue.TINY_VAE)
+    wanted = frozen_files(runtime.options)
     folders = [fetch(files, runtime, beside) for files in wanted]
     paths = tuple(
         folder / name

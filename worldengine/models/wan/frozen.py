@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from worldengine.models.wan import catalogue
+from worldengine.models.wan import files
 from worldengine.models.wan.clip import PictureEncoder
 from worldengine.models.wan.tiny_vae import SplitFrames, TinyVAE
 from worldengine.models.wan.umt5 import TextEncoder
@@ -47,7 +47,7 @@ def open_vae(path: Path) -> Checkpoint[WanVAE]:
     with sizing(path):
         vae = WanVAE(tensors["encoder.conv_in.weight"].shape[0])
     fill(vae.model, tensors, path)
-    return Checkpoint(catalogue.VAE.title, vae)
+    return Checkpoint(files.VAE.title, vae)
 
 
 def open_tiny_vae(path: Path) -> Checkpoint[TinyVAE]:
@@ -59,7 +59,7 @@ def open_tiny_vae(path: Path) -> Checkpoint[TinyVAE]:
                 key = f"{name}.conv.weight"
                 tensors[key] = tensors[key][-layer.conv.out_channels :]
     fill(vae, tensors, path)
-    return Checkpoint(catalogue.TINY_VAE.title, vae)
+    return Checkpoint(files.TINY_VAE.title, vae)
 
 
 def open_clip(path: Path, heads: int = 16) -> Checkpoint[PictureEncoder]:
@@ -90,7 +90,7 @@ def open_clip(path: Path, heads: int = 16) -> Checkpoint[PictureEncoder]:
         ffn_dim, width = tensors["encoder.layers.0.mlp.fc1.weight"].shape
         clip = PictureEncoder(width, ffn_dim, count_layers(tensors, "encoder.layers."), heads)
     fill(clip.model, tensors, path)
-    return Checkpoint(catalogue.CLIP.title, clip)
+    return Checkpoint(files.CLIP.title, clip)
 
 
 def open_umt5(path: Path) -> Checkpoint[TextEncoder]:
@@ -118,4 +118,4 @@ def open_umt5(path: Path) -> Checkpoint[TextEncoder]:
         layers = count_layers(tensors, "block.")
         umt5 = TextEncoder(vocabulary, dim, head_size, heads, ffn_dim, layers, buckets)
     fill(umt5.model, tensors, path)
-    return Checkpoint(catalogue.UMT5.title, umt5)
+    return Checkpoint(files.UMT5.title, umt5)

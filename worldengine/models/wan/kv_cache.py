@@ -8,6 +8,7 @@ Keys are kept rotated, for the place that they have in the window. Shapes: Y lay
 values, L tokens of a block, N heads, E head size.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,9 +20,6 @@ from worldengine.models.wan.block import Attend
 from worldengine.models.wan.dit import Conditioning, DiT
 from worldengine.models.wan.layers import attend, rotary, rotate
 from worldengine.runtime.accelerator import Accelerator
-
-BLOCK_FRAMES = 3
-SINK_DECAY = 0.999
 
 
 @dataclass(frozen=True)
@@ -43,14 +41,16 @@ def _slide(window_KLNE: Tensor, back: Tensor, decay: float) -> Tensor:
 
 class KVCache:
     def __init__(
-        self, dit: DiT, accelerator: Accelerator, rows: int, columns: int, decay: float = SINK_DECAY
+        self, dit: DiT, accelerator: Accelerator, block: tuple[int, int, int], decay: float
     ):
+        """`block` is the latent frames, rows and columns of one block's tokens."""
         config, device = dit.config, accelerator.device
         head_size = config.dim // config.num_heads
-        self._dit, self._decay, self._tokens = dit, decay, BLOCK_FRAMES * rows * columns
+        self._dit, self._decay = dit, decay
+        self._frames, self._tokens = block[0], math.prod(block)
         shape = (config.num_layers, 2, 3 * self._tokens, config.num_heads, head_size)
         self._slots_YKLNE = torch.zeros(shape, device=device, dtype=accelerator.dtype)
-        self._back = rotary(torch.tensor([-BLOCK_FRAMES]).to(device), 1, 1, head_size)
+        self._back = rotary(torch.tensor([-self._frames]).to(device), 1, 1, head_size)
         self._given: Conditioning
         self._owner: Conditioning | None = None
         self._slide = accelerator.compiled(_slide)
@@ -64,7 +64,7 @@ class KVCache:
 
     def first_time(self, past_YKLNE: Tensor | None) -> int:
         """The time position of the block that follows this past."""
-        return BLOCK_FRAMES * self._place(past_YKLNE)
+        return self._frames * self._place(past_YKLNE)
 
     def velocity(self, turn: BlockInput, x_BCFHW: Tensor, timestep: Tensor) -> Tensor:
         return self._denoise[self._enter(turn)](x_BCFHW, timestep)

@@ -52,9 +52,13 @@ class Prompts:
         self._tokenizer, self._accelerator = tokenizer, open_accelerator(runtime)
         self._folder = runtime.options.cache / "prompts"
 
+    def tokens(self, prompt: str) -> list[int]:
+        """With the end-of-sequence token."""
+        return list(self._tokenizer.encode(prompt.encode(errors="replace").decode()).ids)
+
     def __call__(self, prompt: str, max_tokens: int) -> Tensor:
         """`[tokens, width]`. A long prompt is cut before its end-of-sequence token."""
-        *words, end = self._tokenizer.encode(prompt.encode(errors="replace").decode()).ids
+        *words, end = self.tokens(prompt)
         ids = [*words[: max_tokens - 1], end]
         device, dtype = self._accelerator.device, self._accelerator.dtype
         key = hashlib.sha256(f"{self.fingerprint} {dtype} {ids}".encode()).hexdigest()

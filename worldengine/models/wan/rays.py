@@ -6,8 +6,6 @@ from torch import Tensor
 from worldengine.arrays import Pose
 from worldengine.camera import Camera, invert
 
-FRAMES_PER_LATENT = 4
-
 
 def plucker(cameras: Camera | list[Camera], poses_T44: Pose, device: torch.device) -> Tensor:
     """Each pixel's moment and unit direction, `[6, T, H, W]`, in the axes the poses are in."""
@@ -22,15 +20,17 @@ def plucker(cameras: Camera | list[Camera], poses_T44: Pose, device: torch.devic
     return torch.cat([torch.linalg.cross(origin, direction, dim=0), direction])
 
 
-def packed_rays(cameras: Camera | list[Camera], poses_T44: Pose, device: torch.device) -> Tensor:
-    """`[1, 24, F, H, W]`: the rays of the four video frames behind each latent frame.
+def packed_rays(
+    cameras: Camera | list[Camera], poses_T44: Pose, stride: int, device: torch.device
+) -> Tensor:
+    """`[1, 6 · stride, F, H, W]`: the rays of the `stride` video frames behind each latent frame.
 
-    With 4F − 3 poses the first opens a sequence, and stands alone behind its latent frame.
+    A pose that opens a sequence stands alone behind its latent frame.
     """
     rays = plucker(cameras, poses_T44, device)
-    if missing := -len(poses_T44) % FRAMES_PER_LATENT:
+    if missing := -len(poses_T44) % stride:
         rays = torch.cat([rays[:, :1].expand(-1, missing, -1, -1), rays], 1)
-    return torch.unflatten(rays, 1, (-1, FRAMES_PER_LATENT)).transpose(1, 2).flatten(0, 1)[None]
+    return torch.unflatten(rays, 1, (-1, stride)).transpose(1, 2).flatten(0, 1)[None]
 
 
 def relative(poses_T44: Pose, origin: Pose) -> Pose:
@@ -38,6 +38,6 @@ def relative(poses_T44: Pose, origin: Pose) -> Pose:
     return invert(origin) @ poses_T44
 
 
-def latent_poses(poses_T44: Pose) -> Pose:
+def latent_poses(poses_T44: Pose, stride: int) -> Pose:
     """The pose of the last video frame behind each latent frame."""
-    return poses_T44[(len(poses_T44) - 1) % FRAMES_PER_LATENT :: FRAMES_PER_LATENT]
+    return poses_T44[(len(poses_T44) - 1) % stride :: stride]

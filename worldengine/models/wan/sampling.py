@@ -13,17 +13,18 @@ Velocity = Callable[[Tensor, Tensor], Tensor]
 """From a noisy latent and a timestep `[1]`: noise minus the clean latent, a row for each prompt."""
 
 
-def _shifted(u: float) -> float:
-    return 5 * u / (1 + 4 * u)
+def _shifted(u: float, shift: float) -> float:
+    return shift * u / (1 + (shift - 1) * u)
 
 
-def chunk_sigmas(steps: int) -> list[float]:
+def chunk_sigmas(iterations: int, shift: float) -> list[float]:
     """With the final 0. The lower end is shifted twice, as in the released scripts."""
-    return [*map(_shifted, np.linspace(1, _shifted(0.001), steps).tolist()), 0.0]
+    levels = np.linspace(1, _shifted(0.001, shift), iterations).tolist()
+    return [*(_shifted(u, shift) for u in levels), 0.0]
 
 
-def causal_sigmas(steps: int) -> list[float]:
-    return [_shifted(1 - done / steps) for done in range(steps)]
+def causal_sigmas(iterations: int, shift: float) -> list[float]:
+    return [_shifted(1 - done / iterations, shift) for done in range(iterations)]
 
 
 def draw_noise(
@@ -71,9 +72,9 @@ class StepCache:
     The schedule is fixed, so the time that it saves does not depend on the weights.
     """
 
-    def __init__(self, dit: DiT, given: Conditioning, steps: int):
+    def __init__(self, dit: DiT, given: Conditioning, iterations: int):
         self._dit, self._given = dit, given
-        self._runs = (done < 4 or (steps - 1 - done) % 3 == 0 for done in range(steps))
+        self._runs = (done < 4 or (iterations - 1 - done) % 3 == 0 for done in range(iterations))
         self._effect_BLD = torch.empty(0)
 
     def __call__(self, x: Tensor, timestep: Tensor) -> Tensor:

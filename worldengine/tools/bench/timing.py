@@ -1,4 +1,4 @@
-"""One timed walk, as a worker runs it: a step's video is encoded while the next is made."""
+"""One timed run, as a worker runs it: a step's video is encoded while the next is made."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ class TimedRun:
     stages: dict[str, float]
     """Mean seconds in a step."""
     opening: Pixels
-    """The first viewer's frames up to the second anchor, to compare walks by."""
+    """The first viewer's frames up to the second anchor, to compare runs by."""
     poses: Pose
     """Of those frames."""
 
@@ -41,7 +41,7 @@ def h264() -> Encode | None:
     return encode_segment
 
 
-def walk(worlds: Sequence[World], seconds: float, encode: Encode | None) -> TimedRun:
+def time_steps(worlds: Sequence[World], seconds: float, encode: Encode | None) -> TimedRun:
     """Step the worlds in turn for at least `seconds`, in whole periods between anchors."""
     spec = worlds[0].setup.spec
     period, frames = len(spec.step_frames), 0

@@ -1,4 +1,4 @@
-"""Benchmarks a diffusion model: as configured, in its variants, and the plain way."""
+"""Benchmarks a model that needs a GPU: as configured, in its variants, and the plain way."""
 
 import gc
 from collections.abc import Iterator
@@ -13,14 +13,13 @@ from worldengine.engine import Engine
 from worldengine.errors import InvalidInput, ModelUnavailable, StepFailed
 from worldengine.models.magicworld.baseline import Baseline
 from worldengine.models.magicworld.diffusion import DiffusionGenerator
-from worldengine.models.magicworld.flops import flops_per_frame, matrix_rate
-from worldengine.models.magicworld.inventory import needed
-from worldengine.models.magicworld.seeded import seeded_engine
-from worldengine.runtime.accelerator import open_accelerator
-from worldengine.runtime.hub import find
+from worldengine.models.magicworld.flops import flops_per_frame
+from worldengine.models.magicworld.specs import WanSpec
+from worldengine.runtime.accelerator import Accelerator, open_accelerator
+from worldengine.runtime.progress import reporting
 from worldengine.settings import Settings
+from worldengine.tools.bench.measure import Plan, measure, open_engine
 from worldengine.tools.bench.report import Report, Row
-from worldengine.tools.bench.run import Plan, measure
 from worldengine.tools.bench.timing import TimedRun, h264
 from worldengine.tools.evaluation.metrics import psnr
 
@@ -29,8 +28,6 @@ def run_variants(plan: Plan, report: Report) -> None:
     engine = Engine(plan.model, **_with(plan, turbo=()).options)
     spec, runtime, accelerator = engine.spec(), engine.runtime, open_accelerator(engine.runtime)
     named = spec.folder or runtime.options.weights
-    real = named or all(find(files, runtime) for files in needed(spec, runtime))
-    report.weights = "real" if real else "seeded"
     if accelerator.device.type == "cuda":
         report.hardware = torch.cuda.get_device_name(accelerator.device)
         if plan.memory_cap_gb:
@@ -44,7 +41,7 @@ def run_variants(plan: Plan, report: Report) -> None:
             f"There is no CUDA GPU, and {spec.name} would take hours. To run it all the same, "
             "give --device cpu and a small --size."
         )
-    report.matrix_tflops = matrix_rate(accelerator) / 1e12
+    report.matrix_tflops = _matrix_rate(accelerator) / 1e12
 
     label = " + ".join(sorted(plan.options.get("turbo", ()))) or "default"
     first, parts = _add_row(label, plan, report)
@@ -54,7 +51,7 @@ def run_variants(plan: Plan, report: Report) -> None:
                 _add_row(label, variant, report, first)
             except (ModelUnavailable, StepFailed) as error:
                 report.rows[0].notes.append(f"No run of {label}: {error}")
-    if plan.baseline:
+    if plan.baseline and isinstance(spec, WanSpec):
         report.rows.append(_baseline(_with(plan, eager=True, turbo=()), report, first))
 
 
@@ -75,63 +72,65 @@ def _variants(plan: Plan, parts: list[str], causal: bool) -> Iterator[tuple[str,
         yield "turbo, 2 steps", replace(turbo, settings=plan.settings | {"steps": 2})
 
 
-def _open(plan: Plan, report: Report) -> tuple[Engine, float]:
-    """A loaded engine, and the seconds that it took."""
+def _open(plan: Plan, report: Report) -> Engine:
     gc.collect()  # the engine before this one gives its memory back
-    engine, started = Engine(plan.model, **plan.options), perf_counter()
-    if report.weights == "seeded":
-        engine = seeded_engine(engine, plan.scene)
-    if (device := _generator(engine).accelerator.device).type == "cuda":
+    engine = open_engine(plan, report)
+    if (device := open_accelerator(engine.runtime).device).type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-    return engine, perf_counter() - started
-
-
-def _generator(engine: Engine) -> DiffusionGenerator:
-    generator = engine.load().generator
-    assert isinstance(generator, DiffusionGenerator)
-    return generator
+    return engine
 
 
 def _add_row(
     label: str, plan: Plan, report: Report, first: TimedRun | None = None
 ) -> tuple[TimedRun, list[str]]:
-    """Gives the walk, and the turbo parts that act on this model."""
-    engine, ready = _open(plan, report)
-    model = _generator(engine)
-    model.capacity = plan.viewers  # no room need be kept for other models
-    row, done = measure(label, plan, engine)
-    row.ready_seconds = ready
-    _annotate(row, plan, model, report)
+    """Gives the run, and the turbo parts that act on this model."""
+    engine = _open(plan, report)
+    row, done = measure(label, plan, engine, report)
+    _annotate(row, plan, engine, report)
     # Two seeded decoders have nothing in common, so their difference says nothing.
-    if first and not (report.weights == "seeded" and "tiny-vae" in model.accelerator.turbo):
+    if first and not (report.weights == "seeded" and "tiny-vae" in engine.runtime.options.turbo):
         row.psnr_db = psnr(done.opening, first.opening)
-    report.rows.append(row)
-    report.depth = engine.load().estimator.name
-    return done, sorted(model.approximations)
+    return done, sorted(engine.load().generator.approximations)
 
 
-def _annotate(row: Row, plan: Plan, model: DiffusionGenerator, report: Report) -> None:
-    accelerator = model.accelerator
+def _annotate(row: Row, plan: Plan, engine: Engine, report: Report) -> None:
+    accelerator, model = open_accelerator(engine.runtime), engine.load().generator
     row.notes += accelerator.setbacks
     if accelerator.device.type == "cuda":
         row.peak_memory_gb = torch.cuda.max_memory_reserved(accelerator.device) / 1e9
-    if report.matrix_tflops and not accelerator.turbo:
+    if report.matrix_tflops and not accelerator.turbo and isinstance(model, DiffusionGenerator):
         flops = flops_per_frame(model, Settings(**plan.settings).steps) * row.fps * plan.viewers
         row.share_of_limit = flops / 1e12 / report.matrix_tflops
 
 
 def _baseline(plan: Plan, report: Report, first: TimedRun) -> Row:
-    model, scene, encode = _generator(_open(plan, report)[0]), plan.scene, h264()
+    engine, scene, encode = _open(plan, report), plan.scene, h264()
+    model = engine.load().generator
+    assert isinstance(model, DiffusionGenerator)
     assert scene.depth is not None
     path = scene.image, scene.depth, scene.camera, np.concatenate([np.eye(4)[None], first.poses])
     settings = Settings(**plan.settings)
     Baseline(model, settings.model_copy(update={"steps": 1})).run(*path)  # first-use costs
-    started = perf_counter()
-    frames = Baseline(model, settings).run(*path)
+    with reporting(None, "Running the baseline", 1):
+        started = perf_counter()
+        frames = Baseline(model, settings).run(*path)
     if encode:
         encode(frames, model.spec.fps)
     seconds = perf_counter() - started
     row = Row("baseline", len(frames) / seconds, seconds, 1000 * seconds, 1000 * seconds)
-    _annotate(row, replace(plan, viewers=1), model, report)
+    _annotate(row, replace(plan, viewers=1), engine, report)
     return row
+
+
+def _matrix_rate(accelerator: Accelerator) -> float:
+    """FLOP/s of large matrix products, in the networks' precision."""
+    side, repeats = (8192, 100) if accelerator.device.type == "cuda" else (512, 20)
+    matrix = torch.randn(side, side, device=accelerator.device, dtype=accelerator.dtype)
+    torch.mm(matrix, matrix)
+    accelerator.wait()
+    started = perf_counter()
+    for _ in range(repeats):
+        torch.mm(matrix, matrix)
+    accelerator.wait()
+    return 2 * side**3 * repeats / (perf_counter() - started)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from worldengine.camera import Camera
 from worldengine.models.egosim import plugin
 from worldengine.models.magicworld.guide import guide_channels
+from worldengine.models.magicworld.specs import RolloutConfig
 from worldengine.models.magicworld.transformer import save_dit
 from worldengine.models.wan.dit import DiT
 from worldengine.models.wan.rays import latent_poses, packed_rays
@@ -34,13 +36,13 @@ class FineTune(Task):
         recipe: FineTuneRecipe,
         dit: DiT,
         samples: Sequence[Path],
-        model: str,
-        egosim: dict[str, int] | None,
+        config: RolloutConfig,
+        entry: dict[str, Any],
     ):
-        """`model` is the registry name to save under; `egosim` describes `dit`'s plug-in."""
+        """`entry` is the `worldengine` entry of the folder to write."""
         super().__init__()
-        self.recipe, self.samples, self.model, self.egosim = recipe, samples, model, egosim
-        self.sigmas = chunk_sigmas(1000)[:-1]
+        self.recipe, self.samples, self.entry = recipe, samples, entry
+        self.sigmas, self.stride = chunk_sigmas(1000, config.shift)[:-1], config.frame_stride
         torch.manual_seed(recipe.seed)
         self.dit = dit.requires_grad_(recipe.full)
         if recipe.lora_rank:
@@ -50,8 +52,8 @@ class FineTune(Task):
             )
         if recipe.epipolar_width:
             if dit.plugin is None:
-                self.egosim = {"width": recipe.epipolar_width, "every": recipe.epipolar_every}
-                dit.plugin = plugin.build(dit.config, **self.egosim)
+                entry["egosim"] = {"width": recipe.epipolar_width, "every": recipe.epipolar_every}
+                dit.plugin = plugin.build(dit.config, **entry["egosim"])
             dit.plugin.requires_grad_()
         for block in dit.blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
@@ -79,11 +81,11 @@ class FineTune(Task):
                 weight = weight + up @ down
             if ".lora_" not in name:
                 merged[name.removeprefix("dit.").replace(".base_layer", "")] = weight
-        config = self.dit.config
+        config, egosim = self.dit.config, self.entry.get("egosim")
         with torch.device("meta"):
-            plain = DiT(config, plugin.build(config, **self.egosim) if self.egosim else None)
+            plain = DiT(config, plugin.build(config, **egosim) if egosim else None)
         plain.load_state_dict(merged, assign=True)
-        save_dit(plain, folder, self.model, self.egosim)
+        save_dit(plain, folder, self.entry)
 
     def _loss(self, sample: dict[str, Tensor], random: torch.Generator) -> Tensor:
         dit, device, clean_BCFHW = self.dit, random.device, sample["latents"].float()
@@ -100,10 +102,11 @@ class FineTune(Task):
                 frames,
                 sample["cloud"] * cloud if "cloud" in sample else None,
             ),
-            packed_rays(camera, poses, device),
+            packed_rays(camera, poses, self.stride, device),
             dit.read([sample["text" if text else "no_text"]], sample["picture"] * picture),
             sample.get("history"),
-            geometry=dit.plugin and dit.plugin.prepare(camera, latent_poses(poses), *grid),
+            geometry=dit.plugin
+            and dit.plugin.prepare(camera, latent_poses(poses, self.stride), *grid),
         )
         sigma = self.sigmas[int(level * len(self.sigmas))]
         noise_BCFHW = torch.randn(clean_BCFHW.shape, generator=random, device=device)

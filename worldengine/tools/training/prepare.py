@@ -37,6 +37,8 @@ class Preparer:
     """None for a model without guide and history."""
     size: Size
     frames: int
+    stride: int
+    """Video frames in a latent frame."""
     text_len: int
     root: Path
 
@@ -92,7 +94,9 @@ class Preparer:
                     best = history.best(history.similarity(latents_FCHW[0]))
                     retrieved = np.concatenate([entry.latents_FCHW for entry in best])
                     sample["history"] = torch.tensor(retrieved).transpose(0, 1)[None]
-                chunk = LatentFrames(latents_FCHW, latent_poses(poses), frames[::4, :0])
+                chunk = LatentFrames(
+                    latents_FCHW, latent_poses(poses, self.stride), frames[:: self.stride, :0]
+                )
                 history = history.plus(chunk.frame(0), chunk)
             yield sample | {"poses": torch.tensor(poses)}
 

@@ -1,12 +1,14 @@
 """What can be trained, and with which numbers."""
 
+import tomllib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from worldengine import models
 from worldengine.errors import InvalidInput
-from worldengine.family import MAGICWORLD, WAN_CAMERA
 from worldengine.models.egosim.mini.episodes import Retrieval
 from worldengine.models.egosim.mini.network import MiniConfig
 from worldengine.settings import Frozen, Side, validated
@@ -69,69 +71,28 @@ class FineTuneRecipe(Schedule):
 
 Recipe = MiniRecipe | FineTuneRecipe
 
-RECIPES: dict[str, Recipe] = {
-    "mini": MiniRecipe(
-        steps=3000, batch=192, learning_rate=1e-3, decay=True, save_every=3000, minutes=6.5
-    ),
-    "mini-cpu": MiniRecipe(
-        network=MiniConfig(columns=8, rows=5, dim=128, layers=3),
-        steps=4500,
-        batch=8,
-        learning_rate=1.5e-3,
-        decay=True,
-        ema=0.99,
-        worlds=2100,
-        refilm_every=4500,
-    ),
-    "ablation": Ablation(
-        network=MiniConfig(columns=8, rows=5, patch=4, dim=64, layers=3),
-        steps=1000,
-        batch=8,
-        learning_rate=3e-3,
-        warmup=40,
-        decay=True,
-        ema=0.95,
-        worlds=2400,
-        refilm_every=1000,
-    ),
-    # Section 4.2 of the paper, which used 8 GPUs with 4 clips each.
-    "magicworld": FineTuneRecipe(
-        base=WAN_CAMERA.name,
-        full=True,
-        geometry=True,
-        size=(1280, 720),
-        frames=81,
-        steps=40_000,
-        batch=1,
-        accumulate=4,
-        learning_rate=2e-5,
-    ),
-    # EgoSim's section 3.3 gives the size and 14 frames; the other numbers are ours.
-    "interaction": FineTuneRecipe(
-        base=MAGICWORLD.name,
-        lora_rank=32,
-        size=(448, 256),
-        frames=13,
-        steps=5000,
-        batch=4,
-        learning_rate=1e-4,
-    ),
-    "epipolar": FineTuneRecipe(
-        base=MAGICWORLD.name,
-        epipolar_width=512,
-        steps=5000,
-        batch=1,
-        accumulate=4,
-        learning_rate=1e-4,
-    ),
-}
+
+def recipes() -> dict[str, Recipe]:
+    """Those in each family's `recipes.toml`."""
+    found: dict[str, Recipe] = {}
+    for path in sorted(Path(models.__file__).parent.glob("*/recipes.toml")):
+        for name, fields in tomllib.loads(path.read_text()).items():
+            kind = (
+                FineTuneRecipe
+                if "base" in fields
+                else Ablation
+                if "seeds" in fields
+                else MiniRecipe
+            )
+            found[name] = kind(**fields)
+    return found
 
 
 def choose(name: str, changes: Iterable[str] = ()) -> Recipe:
     """A recipe, with changes like `steps=100` or `network.dim=64`."""
-    if name not in RECIPES:
-        raise InvalidInput(f"There is no recipe {name!r}. Choose one of: {', '.join(RECIPES)}.")
-    fields: dict[str, Any] = RECIPES[name].model_dump()
+    if name not in (known := recipes()):
+        raise InvalidInput(f"There is no recipe {name!r}. Choose one of: {', '.join(known)}.")
+    fields: dict[str, Any] = known[name].model_dump()
     for change in changes:
         key, _, value = change.partition("=")
         group, _, inner = key.partition(".")
@@ -139,5 +100,5 @@ def choose(name: str, changes: Iterable[str] = ()) -> Recipe:
             fields[group][inner] = value
         else:
             fields[key] = value.split("x") if key == "size" else value or None
-    recipe: Recipe = validated(type(RECIPES[name]), fields)
+    recipe: Recipe = validated(type(known[name]), fields)
     return recipe

@@ -14,19 +14,19 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from rich.console import Console
-from rich.progress import Progress, TextColumn, track
 from safetensors.torch import save_file
 from torch import Tensor
 
 from worldengine import Engine
 from worldengine.errors import InvalidInput
-from worldengine.family import MAGICWORLD, MODELS, resolve
+from worldengine.family import declared_in, installed_models, read_config, resolve
 from worldengine.geometry.depth.sources import open_depth_source
 from worldengine.io.video import write_mp4
-from worldengine.models.magicworld.folder import read_config
+from worldengine.models.magicworld.specs import ChunkConfig, WanSpec
 from worldengine.models.magicworld.transformer import load_dit
 from worldengine.models.wan.encoders import open_encoders
 from worldengine.runtime.context import Runtime
+from worldengine.runtime.progress import reporting, tracked
 from worldengine.samples import SAMPLES
 from worldengine.settings import Options, validated
 from worldengine.tools.training.ablation import ablate, table
@@ -79,14 +79,10 @@ def train(recipe: Recipe, out: Path, clips: Path | None = None, **options: Any) 
             if recipe.videos:
                 _film(out, state.with_name(f"step-{len(losses):06}.mp4"), options)
 
-    columns = *Progress.get_default_columns(), TextColumn("{task.fields[loss]}")
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        row = bar.add_task("Training", total=recipe.steps, completed=len(losses), loss="")
+    quiet = None if cluster.is_main_process else lambda *_: None
+    with reporting(quiet, "Training", recipe.steps) as advance:
         for _ in trainer.run(save):
-            recent = f"loss {fmean(losses[-100:]):.4f}"
-            bar.update(row, advance=1, loss=recent)
-            if not console.is_terminal and len(losses) % 100 == 0:
-                console.print(f"Step {len(losses)} of {recipe.steps}: {recent}")
+            advance.reach(len(losses), f"step {len(losses)}, loss {fmean(losses[-100:]):.4f}")
     console.print(f"{out} is at step {len(losses)} of {recipe.steps}. Use it with --model {out}")
     cluster.wait_for_everyone()
 
@@ -95,29 +91,32 @@ def _fine_tune(
     recipe: FineTuneRecipe, out: Path, clips: Path, options: Options, console: Console
 ) -> FineTune:
     spec, footage = resolve(recipe.base), find_footage(clips)
-    if spec.loader != MAGICWORLD.loader:
+    if not (isinstance(spec, WanSpec) and isinstance(spec.config, ChunkConfig)):
         raise InvalidInput(
             f"{spec.name} cannot be fine-tuned: flow matching suits only the models that denoise "
-            f"a whole chunk, like {MAGICWORLD.name}."
+            "a whole chunk."
         )
     _claim(out, recipe, clips)
     dit = load_dit(spec, Runtime(options))
-    runs_as = next(known for known in MODELS.values() if known.files == spec.files)
-    if recipe.geometry and not spec.geometry:
-        dit, runs_as = with_geometry(dit), MAGICWORLD
+    runs_as = declared_in(spec.folder) if spec.folder else spec
+    widened = recipe.geometry and not spec.geometry
+    if widened:
+        family = (known for known in installed_models().values() if isinstance(known, WanSpec))
+        dit, runs_as = with_geometry(dit), next(known for known in family if known.geometry)
 
     runtime = Runtime(options)
     preparer = Preparer(
         open_encoders(runtime, spec.folder),
-        open_depth_source(runs_as, runtime) if runs_as.geometry else None,
+        open_depth_source(runs_as.depth_model, runtime) if dit.config.history_dim else None,
         recipe.size,
         recipe.frames,
+        spec.config.frame_stride,
         dit.config.text_len,
         out / "training" / "prepared",
     )
-    windows = _prepared(preparer, footage, console)
+    windows = _prepared(preparer, footage)
     # History comes from a clip's earlier windows, so new history inputs need two.
-    needed = 2 if runs_as.geometry and not spec.geometry else 1
+    needed = 2 if widened else 1
     if max(map(len, windows)) < needed:
         length = needed * (recipe.frames - 1) + 1
         raise InvalidInput(f"No clip has {length} frames. Give longer clips, or lower `frames`.")
@@ -125,13 +124,15 @@ def _fine_tune(
     short = sum(not clip for clip in windows)
     console.print(f"{len(samples)} samples from {len(footage)} clips, {short} of them too short")
     stated = read_config(spec.folder / "config.json") if spec.folder else {}
-    return FineTune(recipe, dit, samples, runs_as.name, stated.get("worldengine", {}).get("egosim"))
+    return FineTune(
+        recipe, dit, samples, spec.config, stated.get("worldengine", {}) | {"model": runs_as.name}
+    )
 
 
-def _prepared(preparer: Preparer, footage: list[Footage], console: Console) -> list[list[Path]]:
+def _prepared(preparer: Preparer, footage: list[Footage]) -> list[list[Path]]:
     cluster = PartialState()
     own = footage[cluster.process_index :: cluster.num_processes]
-    for clip in track(own, "Preparing", console=console, disable=not console.is_terminal):
+    for clip in tracked(own, "Preparing"):
         preparer.prepare(clip, f"partial-{cluster.process_index}")
     cluster.wait_for_everyone()
     return [sorted(preparer.folder(clip).iterdir()) for clip in footage]

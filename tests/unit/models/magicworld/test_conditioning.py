@@ -8,6 +8,7 @@ from worldengine.geometry.cloud import Cloud
 from worldengine.models.magicworld import remembered
 from worldengine.models.magicworld.guide import point_cloud_video
 from worldengine.models.magicworld.retrieval import CAPACITY, History, LatentFrames
+from worldengine.models.magicworld.specs import CausalConfig
 from worldengine.models.wan import prompts
 from worldengine.models.wan.encoders import open_encoders
 
@@ -45,7 +46,9 @@ def test_the_pull_acts_on_remembered_parts_alone():
     cloud, vae = Cloud.of_photo(PHOTO, WALL, CAMERA), open_encoders(tiny_engine().runtime).vae
     poses = np.stack([make_pose(yaw_deg=40)] * 13)
     clean = torch.randn(1, 16, 3, 8, 16)
-    moved = (remembered.Pull(cloud, CAMERA, poses, 3, vae, CPU)(clean) != clean).any(1)[0]
+    moved = (remembered.Pull(cloud, CAMERA, poses, CausalConfig(), vae, CPU)(clean) != clean).any(
+        1
+    )[0]
     assert moved[:, 3:5, :4].all()
     assert not moved[:, :, 9:].any()
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from tests.support.checkpoints import PATHS, VECTORS, normal, write_weights
 from worldengine.camera import Camera
-from worldengine.family import MODELS, StepInput, finish
+from worldengine.family import StepInput, finish, resolve
 from worldengine.io.trajectory import parse_rows, read_trajectory
 from worldengine.models.magicworld import causal, chunk, transformer
 from worldengine.models.magicworld.guide import guide_channels, point_cloud_video
@@ -22,7 +22,7 @@ from worldengine.models.magicworld.retrieval import History, LatentFrames
 from worldengine.models.wan import frozen
 from worldengine.models.wan.dit import DiTConfig
 from worldengine.models.wan.encoders import Encoders
-from worldengine.models.wan.kv_cache import BLOCK_FRAMES, BlockInput, KVCache
+from worldengine.models.wan.kv_cache import BlockInput, KVCache
 from worldengine.models.wan.layers import rotary, rotate
 from worldengine.models.wan.pixels import to_video
 from worldengine.models.wan.prompts import NEGATIVE_PROMPT
@@ -40,6 +40,8 @@ from worldengine.settings import Options, Settings
 FOLDER = Path(os.environ.get("WORLDENGINE_CONFORMANCE", VECTORS))
 INDEX = json.loads((FOLDER / "cases.json").read_text())
 CPU = torch.device("cpu")
+CHUNK, CAUSAL = resolve("magicworld").config, resolve("magicworld-fast").config
+BLOCK_FRAMES = CAUSAL.block_frames
 NAMES = {"wan-fun-control-camera": "wan-camera"}
 
 
@@ -68,7 +70,7 @@ class Case:
     def rays(self, latents):
         path = parse_rows(self["poses"].numpy())
         height, width = (8 * side for side in latents.shape[-2:])
-        return packed_rays(path.cameras(width, height), path.poses, CPU)
+        return packed_rays(path.cameras(width, height), path.poses, CHUNK.frame_stride, CPU)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +87,7 @@ def clip_heads(monkeypatch):
 
 def dit_of(case, runtime):
     model = case.facts["models"][0]
-    return transformer.load_dit(MODELS[NAMES.get(model, model)], runtime).requires_grad_(False)
+    return transformer.load_dit(resolve(NAMES.get(model, model)), runtime).requires_grad_(False)
 
 
 def frozen_part(opener, name, runtime):
@@ -93,7 +95,7 @@ def frozen_part(opener, name, runtime):
 
 
 def generator_of(kind, name, runtime, height, width):
-    return kind.load(replace(MODELS[name], width=width, height=height), runtime)
+    return kind.load(replace(resolve(name), width=width, height=height), runtime)
 
 
 def test_every_case_is_covered():
@@ -125,8 +127,8 @@ def test_one_forward(name, runtime):
 def test_schedules():
     case = Case("schedules")
     for name in case.outputs("sigmas_"):
-        case.check(name, torch.tensor(chunk_sigmas(int(name.removeprefix("sigmas_")))))
-    case.check("fast_sigmas", torch.tensor(causal_sigmas(causal.STEPS)))
+        case.check(name, torch.tensor(chunk_sigmas(int(name.removeprefix("sigmas_")), CHUNK.shift)))
+    case.check("fast_sigmas", torch.tensor(causal_sigmas(CAUSAL.iterations, CAUSAL.shift)))
 
 
 @pytest.mark.parametrize("name", ["v1_loop", "base_loop"])
@@ -139,7 +141,7 @@ def test_guided_sampling(name, runtime):
         dit.read([case["text"], case["negative_text"]], case.batch("clip")),
         case.batch("history"),
     )
-    sigmas = chunk_sigmas(case.facts["steps"])
+    sigmas = chunk_sigmas(case.facts["steps"], CHUNK.shift)
     steps = sample_guided(partial(dit, given=given), noise, sigmas, case.facts["guidance"])
     case.check("latents_after_step", torch.cat(list(steps)))
 
@@ -156,10 +158,10 @@ def test_history_cache():
     case.check("picked", torch.tensor(picked))
 
 
-def run_blocks(dit, case, guide, rays, make, **window_options):
+def run_blocks(dit, case, guide, rays, make, decay=CAUSAL.sink_decay):
     """`make(velocity, block, frames)` gives a block's output, and the latents to remember."""
     rows, columns = (side // 2 for side in guide.shape[-2:])
-    window = KVCache(dit, Accelerator(CPU), rows, columns, **window_options)
+    window = KVCache(dit, Accelerator(CPU), (BLOCK_FRAMES, rows, columns), decay)
     contexts, past, outputs = dit.read([case["text"]], case.batch("clip")), None, []
     for block, frames in enumerate(torch.arange(guide.shape[2]).split(BLOCK_FRAMES)):
         given = dit.condition(
@@ -200,7 +202,9 @@ def test_causal_sampling(runtime):
     noise = case.batch("noise")
 
     def make(velocity, block, frames):
-        *_, clean = sample_distilled(velocity, noises_of(case, frames), causal_sigmas(causal.STEPS))
+        *_, clean = sample_distilled(
+            velocity, noises_of(case, frames), causal_sigmas(CAUSAL.iterations, CAUSAL.shift)
+        )
         return clean, clean
 
     guide = guide_channels(case.batch("start"), noise.shape[2])
@@ -237,7 +241,7 @@ def test_rays():
     for name in case.outputs("packed_"):
         size, _, stride = name.removeprefix("packed_").partition("_stride_")
         height, width = map(int, size.split("x"))
-        rays = packed_rays(path.cameras(width, height), path.poses, CPU)[0]
+        rays = packed_rays(path.cameras(width, height), path.poses, CHUNK.frame_stride, CPU)[0]
         case.check(name, rays[..., :: int(stride or 1), :: int(stride or 1)])
 
 
@@ -316,7 +320,7 @@ def manifest(name):
 def test_full_size_transformers_match_the_manifests(name, runtime, monkeypatch):
     monkeypatch.setattr(transformer, "read_tensors", lambda *_: manifest(name))
     monkeypatch.setattr(transformer, "read_config", lambda _: {})
-    spec = MODELS[NAMES.get(name, name)]
+    spec = resolve(NAMES.get(name, name))
     dit = transformer.open_dit(spec, runtime).network
     assert dit.config == (DiTConfig(in_dim=48, history_dim=16) if spec.geometry else DiTConfig())
     size = sum(weight.numel() for weight in dit.parameters())

@@ -1,8 +1,6 @@
 """Weights by name, from a folder and from a hub, and what is said when they are wrong."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,9 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import FROZEN, PATHS, WAN_CAMERA, tiny_engine, tiny_weights
 from tests.support.hub import Hub
-from worldengine import family as registry
+from worldengine import family
 from worldengine.errors import CheckpointMismatch, InvalidInput, ModelUnavailable
-from worldengine.models.magicworld import inventory
 from worldengine.models.magicworld.transformer import load_dit, save_dit
 from worldengine.runtime import probe
 
@@ -49,7 +46,7 @@ def test_a_truncated_file_is_named(weights, part, share):
     path = weights / PATHS.get(part, TOKENIZER)
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(CheckpointMismatch, match=f"{path} is truncated"):
-        identity(part if part in registry.MODELS else "wan-camera", weights=weights)
+        identity(part if part in family.installed_models() else "wan-camera", weights=weights)
 
 
 @pytest.mark.parametrize(
@@ -66,15 +63,15 @@ def test_a_truncated_file_is_named(weights, part, share):
         (lambda t: t.update({"head.head.bias": torch.ones(64).char()}), "not floating point"),
     ],
 )
-def test_wrong_tensors_are_named_by_the_loader_and_the_inventory(weights, change, said):
+def test_wrong_tensors_are_named_by_the_loader_and_the_check(weights, change, said):
     edit(weights / PATHS["magicworld"], change)
     engine = tiny_engine("magicworld", weights=weights)
     with pytest.raises(CheckpointMismatch) as refusal:
         engine.load()
     assert said in str(refusal.value)
-    report = inventory.differences(engine.spec(), engine.runtime)
-    assert said in report.pop("MagicWorld")[0]
-    assert report == {"Wan VAE": [], "CLIP": [], "umT5": []}
+    faults = engine.spec().faults(engine.runtime)
+    assert said in faults[0]
+    assert all(fault.startswith("MagicWorld: ") for fault in faults)
 
 
 def test_one_models_file_does_not_pass_for_anothers(weights):
@@ -113,8 +110,8 @@ def test_identity_follows_the_values_and_not_the_place(weights):
 )
 def test_a_folder_runs_as_the_model_that_it_holds(part, model):
     folder = (tiny_weights() / PATHS[part]).parent
-    spec = registry.resolve(str(folder))
-    assert (spec.name, spec.licence) == (folder.name, registry.MODELS[model].licence)
+    spec = family.resolve(str(folder))
+    assert (spec.name, spec.licence) == (folder.name, family.resolve(model).licence)
     assert identity(folder) == identity(model)
 
 
@@ -127,7 +124,7 @@ def test_a_whole_repository_needs_nothing_else(weights):
 
 def test_what_is_saved_loads_and_shards_are_joined(tmp_path):
     engine = tiny_engine("magicworld")
-    save_dit(load_dit(engine.spec(), engine.runtime), tmp_path, "magicworld")
+    save_dit(load_dit(engine.spec(), engine.runtime), tmp_path, {"model": "magicworld"})
     assert identity(tmp_path) == identity("magicworld")
     whole = next(tmp_path.glob("*.safetensors"))
     tensors = list(load_file(whole).items())
@@ -139,9 +136,9 @@ def test_what_is_saved_loads_and_shards_are_joined(tmp_path):
 
 def test_a_wrong_folder_or_device_is_explained(tmp_path):
     with pytest.raises(ModelUnavailable, match="holds no weights"):
-        registry.resolve(tmp_path)
+        family.resolve(tmp_path)
     with pytest.raises(InvalidInput, match="no model"):
-        registry.resolve(tmp_path / "absent")
+        family.resolve(tmp_path / "absent")
     with pytest.raises(InvalidInput, match="'cuda:99' cannot be used"):
         identity("magicworld", device="cuda:99")
 
@@ -169,19 +166,19 @@ def test_a_download_tells_size_licence_and_progress_and_happens_once(served):
     assert not served.requests
 
 
-def test_the_inventory_downloads_what_a_model_lacks(served):
+def test_an_engine_downloads_what_its_models_lack(served):
     engine = tiny_engine("wan-camera", weights=None, turbo=["tiny-vae"])
-    assert all(inventory.differences(engine.spec(), engine.runtime).values())
-    inventory.download(engine.spec(), engine.runtime)
-    assert list(inventory.differences(engine.spec(), engine.runtime).values()) == [[]] * 5
+    assert len(engine.spec().faults(engine.runtime)) == 5
+    assert len(engine.download()) == 5
+    assert engine.spec().faults(engine.runtime) == []
 
 
 @pytest.mark.parametrize(
     ("card", "torch_version", "device", "why"),
     [
-        ((23e9, 8), "2.13.0", None, "room for both"),
-        ((80e9, 9), "2.13.0+cu130", "cuda:1", "room for both"),
-        ((20e9, 8), "2.13.0", None, "has 20 GB, and 2 large models need 23 GB"),
+        ((23e9, 8), "2.13.0", None, "room for all"),
+        ((80e9, 9), "2.13.0+cu130", "cuda:1", "room for all"),
+        ((20e9, 8), "2.13.0", None, "has 20 GB, and 23 GB are needed"),
         ((80e9, 9), "2.13.0", "cpu", "device is cpu"),
         ((80e9, 9), "2.13.0+cpu", None, "CPU build"),
         ((16e9, 8), "2.13.0", None, "has 16 GB"),
@@ -192,16 +189,7 @@ def test_the_inventory_downloads_what_a_model_lacks(served):
 def test_the_default_models_follow_the_card(card, torch_version, device, why, monkeypatch):
     monkeypatch.setattr(probe, "describe", lambda _: card)
     monkeypatch.setattr(probe, "version", lambda _: torch_version)
-    specs, reason = registry.default_models(device)
-    large = ["magicworld"] * ("both" in why) + ["magicworld-fast"] * ("both" in why or "23" in why)
+    specs, reason = family.default_models(device)
+    large = ["magicworld"] * ("all" in why) + ["magicworld-fast"] * ("all" in why or "23" in why)
     assert [spec.name for spec in specs] == [*large, "preview"]
     assert why in reason
-
-
-def test_the_registry_loads_no_torch():
-    code = (
-        "import sys; from worldengine import family as registry; "
-        "registry.default_models(); registry.resolve(sys.argv[1]); sys.exit('torch' in sys.modules)"
-    )
-    folder = (tiny_weights() / PATHS["magicworld"]).parent
-    subprocess.run([sys.executable, "-c", code, folder], check=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from worldengine.errors import InvalidInput
-from worldengine.family import PREVIEW
+from worldengine.models.preview.specs import PREVIEW
 from worldengine.samples import SAMPLES
 from worldengine.settings import Options, Settings
 from worldengine.tools.evaluation import vbench

@@ -9,9 +9,10 @@ import pytest
 from tests.support.checkpoints import SIZE, tiny_weights
 from tests.support.faulty import faulty, steps_taken
 from worldengine.camera import Camera, make_pose
-from worldengine.family import MAGICWORLD, PREVIEW
 from worldengine.io.posed import PosedClip, write_posed_clip
 from worldengine.io.video import read_mp4
+from worldengine.models.magicworld.specs import MAGICWORLD
+from worldengine.models.preview.specs import PREVIEW
 from worldengine.procedural import photograph
 from worldengine.settings import Options, Settings
 from worldengine.tools.evaluation import vbench

@@ -13,9 +13,9 @@ from PIL.Image import Resampling
 from torch import Tensor
 
 from worldengine.arrays import Depth, Mask, Pixels, Pose
-from worldengine.camera import Camera, make_pose
+from worldengine.camera import Camera
 from worldengine.errors import StepFailed
-from worldengine.family import ModelSpec, StepInput, StepOutput, Work, finish
+from worldengine.family import Generator, ModelSpec, Rollout, StepInput, StepOutput, Work
 from worldengine.geometry.canvas import lay_over
 from worldengine.geometry.cloud import Cloud, Render
 from worldengine.geometry.depth.completion import complete
@@ -32,7 +32,7 @@ from worldengine.runtime.context import Runtime
 from worldengine.settings import Settings
 from worldengine.snapshot import Snapshot, pack, unpack
 
-_STEPS = 2
+_ITERATIONS = 2
 _PAST_VIEWS = 20
 _SAME_VIEW = 0.95  # of `likeness`: 18°, or half a metre
 _IMAGINE_LAST_AT = 0.002
@@ -55,14 +55,10 @@ class Imagined(NamedTuple):
     changed: Mask
 
 
-@dataclass(frozen=True)
-class MiniGenerator:
+@dataclass
+class MiniGenerator(Generator):
     network: Mini
     identity: str
-    capacity = 32
-
-    def start(self, photo: Pixels, camera: Camera, settings: Settings) -> "MiniRollout":
-        return self.restore({}, camera, settings)
 
     def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> "MiniRollout":
         stored = (unpack(snapshot[str(place)]) for place in range(len(snapshot)))
@@ -75,7 +71,7 @@ class MiniGenerator:
 
 
 @dataclass
-class MiniRollout:
+class MiniRollout(Rollout):
     network: Mini
     camera: Camera
     settings: Settings
@@ -132,7 +128,7 @@ class MiniRollout:
         )
         noise = next(draw_noise((1, *views[0].shown_CHW.shape), settings.seed, number, device))
         picture = self.network.sample(
-            given, noise, settings.steps or _STEPS, settings.text_on_unseen
+            given, noise, settings.steps or _ITERATIONS, settings.text_on_unseen
         )
         if not picture.isfinite().all():
             raise StepFailed("The model's output holds NaN. The world is unchanged; try again.")
@@ -215,13 +211,6 @@ def _bytes(colour_HW3: Tensor) -> Pixels:
 
 
 def load(spec: ModelSpec, runtime: Runtime) -> MiniGenerator:
-    """Takes one step in a tiny world, so that Numba compiles now and not for the first user."""
     assert spec.folder is not None
     network, digest = load_mini(spec.folder)
-    generator = MiniGenerator(network.to(open_accelerator(runtime).device), f"mini-{digest}")
-    camera, settings = Camera.centred(32, 32), Settings()
-    image, depth = generator.imagine("", camera, settings)
-    poses = np.stack([np.eye(4), make_pose(yaw_deg=45)])
-    request = StepInput(1, "", poses, image, depth, Cloud.of_photo(image, depth, camera))
-    finish(generator.start(image, camera, settings).step(request))
-    return generator
+    return MiniGenerator(network.to(open_accelerator(runtime).device), f"mini-{digest}")

@@ -9,16 +9,17 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 
 from worldengine.errors import CheckpointMismatch
+from worldengine.family import FOLDER_FORMAT
 from worldengine.models.egosim.mini.network import Mini, MiniConfig
+from worldengine.models.egosim.specs import MINI
 
-FORMAT = 1
 _WEIGHTS = "model.safetensors"
 
 
 def save_mini(config: MiniConfig, weights: dict[str, Tensor], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file({name: weight.half() for name, weight in weights.items()}, folder / _WEIGHTS)
-    ours = {"model": "mini", "format": FORMAT, "network": config.model_dump()}
+    ours = {"model": MINI.name, "format": FOLDER_FORMAT, "network": config.model_dump()}
     (folder / "config.json").write_text(json.dumps({"worldengine": ours}, indent=1))
 
 
@@ -26,10 +27,7 @@ def load_mini(folder: Path) -> tuple[Mini, str]:
     """The network, and a digest of its files."""
     try:
         config, weights = (folder / "config.json").read_bytes(), (folder / _WEIGHTS).read_bytes()
-        ours = json.loads(config)["worldengine"]
-        if ours["format"] != FORMAT:
-            raise ValueError(f"it has format {ours['format']}; upgrade worldengine")
-        network = Mini(MiniConfig(**ours["network"]))
+        network = Mini(MiniConfig(**json.loads(config)["worldengine"]["network"]))
         network.load_state_dict(load(weights))
     except (OSError, KeyError, ValueError, RuntimeError, SafetensorError) as error:
         raise CheckpointMismatch(f"{folder} is not a whole mini model: {error}") from error
