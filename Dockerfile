@@ -12,7 +12,7 @@ COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt torch \
     ${TORCH_BUILD:+--index-url https://download.pytorch.org/whl/$TORCH_BUILD}
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[s3]'
 
 RUN useradd --uid 10001 --create-home worldengine \
     && install -d -o worldengine -g worldengine /weights /data /cache

@@ -24,6 +24,7 @@ lint: .venv/.dev node_modules
 	npm run --silent check
 
 soak: .venv/.dev tools
+	@.ci/tools buildah debootstrap
 	$(BIN)/pytest -m soak -s $(ARGS)
 
 gpu: .venv/.dev compiler

@@ -3,9 +3,10 @@
 name: worldengine
 
 x-worldengine: &worldengine
-  build: .
-  image: worldengine-server
+  # No `image`: each service tags its own build, since builds that share a tag collide.
+  build: { context: ., args: [TORCH_BUILD] }
   pull_policy: build
+  env_file: [{ path: .env, required: false }]
   restart: unless-stopped
   init: true
   stop_grace_period: 30s
@@ -13,7 +14,11 @@ x-worldengine: &worldengine
     redis: { condition: service_healthy }
   volumes: [data:/data, weights:/weights, cache:/cache]
 
+# These outrank .env. A name with no value is also taken from the shell.
 x-environment: &environment
+  WORLDENGINE_HOST: 0.0.0.0
+  WORLDENGINE_PORT: "8000"
+  WORLDENGINE_HEALTH_PORT: "8000"
   WORLDENGINE_REDIS: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD in .env, in letters and digits}@redis:6379
 
 x-worker: &worker
@@ -21,6 +26,7 @@ x-worker: &worker
   command: [worker]
   environment:
     <<: *environment
+    WORLDENGINE_API_KEY: "" # workers have no use for the keys
     WORLDENGINE_MODEL:
     WORLDENGINE_TURBO:
     HF_TOKEN:
@@ -34,17 +40,18 @@ services:
       <<: *environment
       WORLDENGINE_API_KEY:
       FORWARDED_ALLOW_IPS: "*" # only this node and the proxy can reach the port
-    ports: ["127.0.0.1:8000:8000"]
+    ports: ["127.0.0.1:${WORLDENGINE_PORT:-8000}:8000"]
     volumes: [data:/data]
 
-  # One worker for each GPU: copy this service, and change its name and device.
-  gpu-0:
+  # It starts a worker for each of the node's GPUs.
+  gpu:
     <<: *worker
     profiles: [gpu]
+    shm_size: 2gb # GPUs that share a step exchange data through it
     deploy:
       resources:
         reservations:
-          devices: [{ driver: nvidia, device_ids: ["0"], capabilities: [gpu] }]
+          devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
 
   cpu:
     <<: *worker

@@ -2,6 +2,10 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: { name: worker }
 spec:
+  # One worker at a time gives up its GPU to its successor, so that a rollout needs no spare.
+  # With a spare GPU, `maxSurge: 1, maxUnavailable: 0` keeps the old one until the new one is ready.
+  strategy: { rollingUpdate: { maxSurge: 0, maxUnavailable: 1 } }
+  progressDeadlineSeconds: 3900
   selector: { matchLabels: { app: worker } }
   template:
     metadata: { labels: { app: worker } }

@@ -30,7 +30,7 @@ def compose():
     text = (ROOT / "docker-compose.yml").read_text()
     services = yaml.safe_load(re.sub(r"\$\{REDIS_PASSWORD[^}]*\}", PASSWORD, text))["services"]
     assert "ports" not in services["redis"]
-    assert services["gpu-0"]["environment"] == services["cpu"]["environment"]
+    assert services["gpu"]["environment"] == services["cpu"]["environment"]
     return [
         (services[name]["command"], {k: v for k, v in services[name]["environment"].items() if v})
         for name in ("redis", "api", "cpu")
@@ -65,6 +65,22 @@ class Node:
         self.stack.enter_context(process)
         self.stack.callback(process.kill)
         return process, local
+
+
+def test_compose_passes_on_all_of_env_and_all_gpus_and_shares_no_tag():
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    for name in ("api", "gpu", "cpu"):
+        assert [file["path"] for file in services[name]["env_file"]] == [".env"]
+        assert "image" not in services[name]
+    (gpus,) = services["gpu"]["deploy"]["resources"]["reservations"]["devices"]
+    assert gpus["count"] == "all"
+
+
+def test_a_rollout_needs_no_spare_gpu_and_waits_for_a_first_start():
+    spec = next(yaml.safe_load_all((ROOT / "deploy/kubernetes/worker.yml").read_text()))["spec"]
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    probe = spec["template"]["spec"]["containers"][0]["startupProbe"]
+    assert spec["progressDeadlineSeconds"] > probe["periodSeconds"] * probe["failureThreshold"]
 
 
 def healthy(env):
