@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from safetensors import SafetensorError
@@ -27,9 +27,10 @@ from worldengine.geometry.depth.base import DepthSource
 from worldengine.geometry.depth.completion import complete
 from worldengine.geometry.depth.sources import depth_files, open_depth_source
 from worldengine.io.scene import Intrinsics, Scene, Source, open_scene
-from worldengine.runtime.context import Progress, Runtime
+from worldengine.runtime.context import OnLoss, Progress, Runtime
 from worldengine.runtime.files import Files
 from worldengine.runtime.hub import fetch
+from worldengine.runtime.parallel.devices import check_group
 from worldengine.runtime.progress import reporting
 from worldengine.samples import SAMPLES
 from worldengine.settings import Options, Settings, validated
@@ -84,18 +85,37 @@ class Engine:
     """`Engine("preview")`. Keywords are the fields of `settings.Options`.
 
     The first model is the default. Each loads on first use, or when `load` is called, which
-    may be on another thread than the one that steps worlds.
+    may be on another thread than the one that steps worlds. With `parallel`, the first large
+    model to load starts processes, which end with `close`, with the engine or with the program.
     """
 
-    def __init__(self, *models: ModelLike, progress: Progress | None = None, **options: Any):
+    def __init__(
+        self,
+        *models: ModelLike,
+        progress: Progress | None = None,
+        on_loss: OnLoss | None = None,
+        **options: Any,
+    ):
         chosen = validated(Options, options)
+        check_group(chosen)
         specs = [resolve(model) for model in models] or default_models(chosen.device)[0]
-        self.runtime = Runtime(chosen, progress, sum(bool(spec.gpu_gb) for spec in specs) or 1)
+        large_models = sum(bool(spec.gpu_gb) for spec in specs) or 1
+        self.runtime = Runtime(chosen, progress, large_models, on_loss)
         if size := chosen.size:
             specs = [replace(spec, width=size[0], height=size[1]) for spec in specs]
         self.specs = {spec.name: spec for spec in specs}
         if len(self.specs) < len(specs):
             raise InvalidInput("Two of the models have the same name; give each once.")
+
+    def close(self) -> None:
+        """End the processes of the engine's group, if it has one."""
+        self.runtime.closing.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def spec(self, model: str | None = None) -> ModelSpec:
         if model is None:

@@ -14,6 +14,7 @@ MAX_PROMPT_CHARACTERS = 4000
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
 Side = Annotated[int, Field(ge=16, le=2048, multiple_of=16)]
 TurboPart = Literal["fp8", "tiny-vae", "step-cache"]
+GROUP_SIZES = 1, 2, 4, 8
 
 
 class Frozen(BaseModel):
@@ -44,6 +45,7 @@ class Options(Frozen):
     """Fixed for an engine's life. Each field is also an option of the commands."""
 
     device: str | None = Field(None, description="A torch device, like cuda:1. Default: a GPU.")
+    parallel: int = Field(1, description="So many devices make each step together: 2, 4 or 8.")
     size: tuple[Side, Side] | None = Field(None, description="Frame size, like 832x480.")
     weights: Path | None = Field(None, description="Read weights from this folder, not the hub.")
     depth_model: str | None = Field(
@@ -59,6 +61,13 @@ class Options(Frozen):
         ),
         description="Keep prompt embeddings and compiled code in this folder.",
     )
+
+    @field_validator("parallel")
+    @classmethod
+    def _count(cls, parallel: int) -> int:
+        if parallel not in GROUP_SIZES:
+            raise ValueError("Counts that work: 1, 2, 4, 8.")
+        return parallel
 
     @field_validator("size", mode="before")
     @classmethod

@@ -1,16 +1,20 @@
 """What the models of one engine share: its options, and whatever is loaded only once."""
 
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any, TypeVar
 
+from worldengine.errors import GroupLost
 from worldengine.settings import Options
 
 T = TypeVar("T")
 
 Progress = Callable[[str, int, int], None]
 """Told what is loading, how much of it is done, and the total."""
+OnLoss = Callable[[GroupLost], None]
+"""Told, on any thread and before any call fails, that the engine's group of devices is lost."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,9 @@ class Runtime:
     """Without one, loading draws a bar on the terminal."""
     large_models: int = 1
     """How many share the device's memory."""
+    on_loss: OnLoss | None = None
+    closing: ExitStack = field(default_factory=ExitStack)
+    """What to end when the engine closes."""
     _shared: dict[Hashable, Any] = field(default_factory=dict)
     _locks: dict[Hashable, Lock] = field(default_factory=dict)
 

@@ -1,0 +1,1 @@
+"""Several devices as one: a process for each, and the tensors that they exchange."""
