@@ -5,6 +5,7 @@ Nothing here waits for the device or has a shape that depends on the data.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera, invert
+from worldengine.runtime.parallel.communicator import Communicator
 
 _LAYERS = 8
 
@@ -20,6 +22,18 @@ def guide_channels(start_BCFHW: Tensor, frames: int, cloud_BCFHW: Tensor | None 
     """The start picture's latent frame, then zeros; beside it, the point-cloud video's latents."""
     start_BCFHW = F.pad(start_BCFHW, (0, 0, 0, 0, 0, frames - 1))
     return start_BCFHW if cloud_BCFHW is None else torch.cat([start_BCFHW, cloud_BCFHW], 1)
+
+
+def drawn_in_shares(
+    draw: Callable[[Pose], Tensor], poses_T44: Pose, communicator: Communicator
+) -> Tensor:
+    """A video whose frames depend only on their own pose and the first. Each member draws some."""
+    if communicator.size == 1:
+        return draw(poses_T44)
+    count = len(poses_T44) - 1
+    members = communicator.at_most(count)
+    video = draw(poses_T44[[0, *(frame + 1 for frame in members.spans(count)[members.rank])]])
+    return torch.cat([video[:1], members.gather(video[1:], members.sizes(count), 0)])
 
 
 def point_cloud_video(

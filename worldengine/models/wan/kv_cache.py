@@ -48,7 +48,7 @@ class KVCache:
         head_size = config.dim // config.num_heads
         self._dit, self._decay = dit, decay
         self._frames, self._tokens = block[0], math.prod(block)
-        shape = (config.num_layers, 2, 3 * self._tokens, config.num_heads, head_size)
+        shape = (config.num_layers, 2, 3 * self._tokens, dit.heads_held(self._tokens), head_size)
         self._slots_YKLNE = torch.zeros(shape, device=device, dtype=accelerator.dtype)
         self._back = rotary(torch.tensor([-self._frames]).to(device), 1, 1, head_size)
         self._given: Conditioning
