@@ -54,12 +54,12 @@ def serve(
     *,
     options: Options,
 ) -> None:
-    """Serve the page and the API. Without --redis, also run a worker and use SQLite."""
+    """Serve the page and the API. Without --redis, also run workers and use SQLite."""
     from worldengine.family import resolve
     from worldengine_server.logs import log_as_json
     from worldengine_server.state.database import Database
     from worldengine_server.worker.config import WorkerConfig
-    from worldengine_server.worker.process import embedded_worker
+    from worldengine_server.worker.supervisor import supervised_workers
 
     log_as_json()
     if redis:
@@ -71,7 +71,7 @@ def serve(
     db = Database.open(redis, data)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    with nullcontext() if redis else embedded_worker(config):
+    with nullcontext() if redis else supervised_workers(config):
         # Imported only now, so that the worker starts up meanwhile.
         from worldengine_server.api.app import run_api
         from worldengine_server.state.sessions import Limits
@@ -96,14 +96,14 @@ def worker(
     *,
     options: Options,
 ) -> None:
-    """Run models for the API replicas that share this Redis and data. One for each GPU."""
+    """Run models for the API replicas that share this Redis and data, on every GPU."""
     from worldengine.family import resolve
     from worldengine_server.worker.config import WorkerConfig
-    from worldengine_server.worker.process import run_worker
+    from worldengine_server.worker.supervisor import run_workers
 
     models = [resolve(name) for name in dict.fromkeys(model or ())]
     health = (health_host, health_port) if health_port else None
-    run_worker(
+    run_workers(
         WorkerConfig(
             redis,
             data,

@@ -1,6 +1,7 @@
 """A worker's models: loading them in the background, and what it tells the pool about them."""
 
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -9,7 +10,7 @@ from threading import Thread
 from typing import Any
 
 from worldengine.engine import Engine
-from worldengine.errors import WorldEngineError
+from worldengine.errors import GroupLost, WorldEngineError
 from worldengine.family import default_models, finish
 from worldengine_server.schemas import Loading, ModelInfo
 from worldengine_server.state.records import Offer
@@ -17,14 +18,21 @@ from worldengine_server.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
+EXIT_GROUP_LOST = 71
 _PROGRESS_LOG_S = 5
+
+
+def _exit(error: GroupLost) -> None:
+    """The sessions then fail over as after any crash, and the supervisor starts a new group."""
+    log.critical("%s", error)
+    os._exit(EXIT_GROUP_LOST)
 
 
 class Models:
     def __init__(self, config: WorkerConfig) -> None:
         device = config.engine.get("device")
         specs, self.note = (config.models, "") if config.models else default_models(device)
-        self.engine = Engine(*specs, progress=self._progressed, **config.engine)
+        self.engine = Engine(*specs, progress=self._progressed, on_loss=_exit, **config.engine)
         self.offers = {
             name: Offer(ModelInfo(**asdict(spec), state="loading"))
             for name, spec in self.engine.specs.items()
