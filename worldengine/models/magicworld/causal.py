@@ -26,7 +26,7 @@ from worldengine.models.magicworld.specs import CausalConfig, WanSpec
 from worldengine.models.wan.block import Context
 from worldengine.models.wan.kv_cache import BlockInput, KVCache
 from worldengine.models.wan.pixels import to_frames
-from worldengine.models.wan.prompts import cleaned
+from worldengine.models.wan.prompts import WorldPrompts, cleaned
 from worldengine.models.wan.rays import latent_poses, packed_rays, relative
 from worldengine.models.wan.sampling import causal_sigmas, draw_noise, sample_distilled
 from worldengine.models.wan.vae import CodecState
@@ -77,6 +77,7 @@ class CausalGenerator(DiffusionGenerator):
         assert isinstance(spec.config, CausalConfig)
         self.config, block = spec.config, (spec.config.block_frames, *self.grid)
         self.kv_cache = KVCache(self.dit, self.accelerator, block, spec.config.sink_decay)
+        self.encoders.prompt.stock.add(DEFAULT_PROMPT)
         config = self.dit.config
         read = config.text_len + self.encoders.clip.model.embeddings.num_positions
         values = 2 * config.num_layers * read * config.dim  # the contexts
@@ -97,6 +98,7 @@ class CausalRollout(Rollout):
             LatentBlock.from_bytes(parts[str(index)]) for index in range(len(parts) - 1)
         ]
         self._caches: Caches | None = None
+        self._prompts = WorldPrompts(model.text)
 
     def step(self, request: StepInput) -> Work[StepOutput]:
         model, settings, device = self._model, self._settings, self._model.accelerator.device
@@ -146,6 +148,7 @@ class CausalRollout(Rollout):
 
     def close(self) -> None:
         self._caches = None
+        self._prompts.close()
         self._model.rollouts.discard(self)
 
     def _anchor_for(self, request: StepInput) -> Pixels:
@@ -170,7 +173,7 @@ class CausalRollout(Rollout):
         model, device = self._model, self._model.accelerator.device
         frames, stride = model.config.block_frames, model.config.frame_stride
         if caches.prompt != block.prompt:
-            caches.contexts = model.dit.read([model.text(block.prompt)], caches.picture)
+            caches.contexts = model.dit.read([self._prompts.features(block.prompt)], caches.picture)
             caches.prompt = block.prompt
         if caches.past is None:
             guide = guide_channels(model.encoders.start(caches.anchor), frames)

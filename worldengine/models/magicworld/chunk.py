@@ -22,7 +22,7 @@ from worldengine.models.magicworld.retrieval import History, LatentFrames
 from worldengine.models.magicworld.specs import ChunkConfig, WanSpec
 from worldengine.models.wan.dit import Conditioning
 from worldengine.models.wan.pixels import to_frames, to_video
-from worldengine.models.wan.prompts import NEGATIVE_PROMPT
+from worldengine.models.wan.prompts import NEGATIVE_PROMPT, WorldPrompts
 from worldengine.models.wan.rays import latent_poses, packed_rays, relative
 from worldengine.models.wan.sampling import (
     StepCache,
@@ -54,6 +54,7 @@ class ChunkRollout(Rollout):
     def __init__(self, model: ChunkGenerator, camera: Camera, settings: Settings, history: History):
         self._model, self._camera, self._settings = model, camera, settings
         self._history = history
+        self._prompts = WorldPrompts(model.text)
         self._guidance = model.config.guidance if settings.guidance is None else settings.guidance
 
     def step(self, request: StepInput) -> Work[StepOutput]:
@@ -97,6 +98,7 @@ class ChunkRollout(Rollout):
         return self._history.snapshot()
 
     def close(self) -> None:
+        self._prompts.close()
         self._model.rollouts.discard(self)
 
     def _guide(self, request: StepInput, start: Tensor) -> tuple[Tensor, Pixels | None]:
@@ -151,7 +153,9 @@ class ChunkRollout(Rollout):
         return dit.condition(
             guide,
             packed_rays(camera, poses, stride, device),
-            dit.read([*map(model.text, prompts)], model.encoders.picture(request.frame)),
+            dit.read(
+                [*map(self._prompts.features, prompts)], model.encoders.picture(request.frame)
+            ),
             history,
             text_weight_BL1=weight_L.to(device).view(1, -1, 1),
             geometry=dit.plugin

@@ -1,10 +1,19 @@
-"""Prompts as umT5 features, kept on disk so that each costs one pass in a machine's life."""
+"""Prompts as umT5 features.
+
+The models' own few prompts are kept on disk. Users' prompts never are: their features stay in
+memory, and only while a world holds them.
+"""
 
 import hashlib
 import html
+import shutil
+from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
+from threading import Timer
 from uuid import uuid4
+from weakref import WeakValueDictionary
 
 import ftfy
 import torch
@@ -26,8 +35,10 @@ NEGATIVE_PROMPT = (
 )
 """The one that Wan's weights are used with."""
 
-MAX_CACHED = 256
+PROMPTS_PER_WORLD = 4
 """At most 4 MB each."""
+LINGER_S = 10.0
+"""An undo closes a world and opens another, which finds the features still there."""
 
 
 def cleaned(prompt: str) -> str:
@@ -47,10 +58,17 @@ def read_tokenizer(path: Path) -> Tokenizer:
 
 
 class Prompts:
+    """Encodes a prompt unless someone still holds its features, which must not be changed."""
+
     def __init__(self, umt5: Checkpoint[TextEncoder], tokenizer: Tokenizer, runtime: Runtime):
         self.network, self.fingerprint = umt5.network, umt5.fingerprint()
         self._tokenizer, self._accelerator = tokenizer, open_accelerator(runtime)
-        self._folder = runtime.options.cache / "prompts"
+        self.stock = {"", NEGATIVE_PROMPT}
+        """The prompts that no user wrote. A model adds its own."""
+        self._held: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        self._folder = runtime.options.cache / "stock-prompts"
+        # Release 0.1.0 kept users' prompts here.
+        shutil.rmtree(runtime.options.cache / "prompts", ignore_errors=True)
 
     def tokens(self, prompt: str) -> list[int]:
         """With the end-of-sequence token."""
@@ -60,22 +78,38 @@ class Prompts:
         """`[tokens, width]`. A long prompt is cut before its end-of-sequence token."""
         *words, end = self.tokens(prompt)
         ids = [*words[: max_tokens - 1], end]
-        device, dtype = self._accelerator.device, self._accelerator.dtype
-        key = hashlib.sha256(f"{self.fingerprint} {dtype} {ids}".encode()).hexdigest()
-        path = self._folder / f"{key}.safetensors"
-        with suppress(OSError, SafetensorError):
-            return load(path.read_bytes())["features"].to(device)
-        features: Tensor = self.network(torch.tensor(ids), device, dtype)
-        with suppress(OSError):  # a full or read-only disk costs time, not the step
-            self._keep(path, features)
+        named = f"{self.fingerprint} {self._accelerator.dtype} {ids}"
+        key = hashlib.sha256(named.encode()).hexdigest()
+        if (features := self._held.get(key)) is None:
+            features = self._from_disk(key, ids) if prompt in self.stock else self._encode(ids)
+            self._held[key] = features
         return features
 
-    def _keep(self, path: Path, features: Tensor) -> None:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        for old in sorted(self._folder.iterdir(), key=lambda p: -p.stat().st_mtime)[
-            MAX_CACHED - 1 :
-        ]:
-            old.unlink()
-        partial = self._folder / f"{uuid4()}.part"
-        partial.write_bytes(save({"features": features.cpu()}))
-        partial.replace(path)
+    def _encode(self, ids: list[int]) -> Tensor:
+        accelerator = self._accelerator
+        features: Tensor = self.network(torch.tensor(ids), accelerator.device, accelerator.dtype)
+        return features
+
+    def _from_disk(self, key: str, ids: list[int]) -> Tensor:
+        path = self._folder / f"{key}.safetensors"
+        with suppress(OSError, SafetensorError):
+            return load(path.read_bytes())["features"].to(self._accelerator.device)
+        features = self._encode(ids)
+        with suppress(OSError):  # a full or read-only disk costs time, not the step
+            self._folder.mkdir(parents=True, exist_ok=True)
+            partial = self._folder / f"{uuid4()}.part"
+            partial.write_bytes(save({"features": features.cpu()}))
+            partial.replace(path)
+        return features
+
+
+class WorldPrompts:
+    """Holds the features of one world's latest prompts, until shortly after `close`."""
+
+    def __init__(self, encode: Callable[[str], Tensor]) -> None:
+        self.features = lru_cache(PROMPTS_PER_WORLD)(encode)
+
+    def close(self) -> None:
+        forget = Timer(LINGER_S, self.features.cache_clear)
+        forget.daemon = True
+        forget.start()

@@ -1,8 +1,11 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
 from tests.support.checkpoints import tiny_engine, tiny_world
+from tests.support.redis import wait_until
 from worldengine.camera import Camera, make_pose
 from worldengine.geometry.cloud import Cloud
 from worldengine.models.magicworld import remembered
@@ -64,25 +67,51 @@ def test_prompts_are_cleaned_as_the_causal_models_were():
     assert prompts.cleaned("  cafÃ© &amp;amp;\n\tbar ") == "café & bar"
 
 
-def test_a_prompt_is_encoded_once_even_across_engines(tmp_path):
-    first = open_encoders(tiny_engine(cache=tmp_path).runtime).prompt("rain", 12)
+def test_a_stock_prompt_is_encoded_once_even_across_engines(tmp_path):
+    first = open_encoders(tiny_engine(cache=tmp_path).runtime).prompt("", 12)
     again = open_encoders(tiny_engine(cache=tmp_path).runtime).prompt
+    assert len(again("rain", 12)) == len("rain") + 1
     again.network = None
-    assert torch.equal(again("rain", 12), first)
-    assert len(first) == len("rain") + 1
+    assert torch.equal(again("", 12), first)
 
 
-def test_the_prompt_cache_is_bounded_and_may_be_damaged_or_unwritable(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompts, "MAX_CACHED", 3)
+def test_the_stock_prompts_may_be_damaged_or_unwritable(tmp_path):
     encode = open_encoders(tiny_engine(cache=tmp_path).runtime).prompt
-    features = [encode(letter, 12) for letter in "abcde"]
-    kept = list((tmp_path / "prompts").iterdir())
-    assert len(kept) == 3
-    for path in kept:
-        path.write_bytes(path.read_bytes()[:50])
-    assert torch.equal(encode("e", 12), features[-1])
-    unwritable = open_encoders(tiny_engine(cache=kept[0]).runtime).prompt
-    assert torch.equal(unwritable("a", 12), features[0])
+    features = encode("", 12).clone()
+    (kept,) = tmp_path.rglob("*.safetensors")
+    kept.write_bytes(kept.read_bytes()[:50])
+    assert torch.equal(encode("", 12), features)
+    unwritable = open_encoders(tiny_engine(cache=kept).runtime).prompt
+    assert torch.equal(unwritable("", 12), features)
+
+
+@pytest.mark.parametrize("model", ["magicworld", "magicworld-fast"])
+def test_a_users_prompt_is_encoded_once_and_ends_with_its_worlds(model, tmp_path, monkeypatch):
+    (tmp_path / "prompts").mkdir()
+    (tmp_path / "prompts" / "left-by-0.1.0.safetensors").touch()
+    engine = tiny_engine(model, cache=tmp_path)
+    with tiny_world(engine, steps=1) as world:
+        world.step("w")
+    stock = set(tmp_path.rglob("*.safetensors"))
+    assert {path.parent.name for path in stock} == {"stock-prompts"}
+
+    made, encode = [], prompts.Prompts._encode
+
+    def watched(self, ids):
+        made.append(weakref.ref(features := encode(self, ids)))
+        return features
+
+    monkeypatch.setattr(prompts.Prompts, "_encode", watched)
+    monkeypatch.setattr(prompts, "LINGER_S", 0)
+    with (
+        tiny_world(engine, steps=1, prompt="a secret") as world,
+        tiny_world(engine, steps=1, prompt="a secret") as twin,
+    ):
+        for walker in (world, twin, world):
+            walker.step("w")
+        assert len(made) == 1
+    wait_until(lambda: made[0]() is None, "the features to go", 10)
+    assert set(tmp_path.rglob("*.safetensors")) == stock
 
 
 @pytest.mark.parametrize(
