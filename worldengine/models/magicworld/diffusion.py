@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakSet
 
 import numpy as np
@@ -18,13 +19,17 @@ from worldengine.errors import (
     UnreadableSnapshot,
 )
 from worldengine.family import Generator, Rollout, Work
+from worldengine.models.magicworld.lockstep import Lockstep
 from worldengine.models.magicworld.specs import WanSpec
 from worldengine.models.magicworld.transformer import open_dit
 from worldengine.models.wan.dit import DiT
 from worldengine.models.wan.encoders import Encoders, open_encoders
+from worldengine.models.wan.split import SplitDiT, in_rows
 from worldengine.models.wan.tuning import PRECISE, tune_dit
 from worldengine.runtime.accelerator import Accelerator, open_accelerator
 from worldengine.runtime.context import Runtime
+from worldengine.runtime.parallel.communicator import Communicator
+from worldengine.runtime.parallel.group import open_communicator
 from worldengine.runtime.probe import reserved_bytes
 from worldengine.runtime.tensors import Checkpoint
 from worldengine.settings import Settings
@@ -39,6 +44,7 @@ class Networks:
     dit: DiT
     encoders: Encoders
     fingerprint: str
+    communicator: Communicator
 
 
 def open_networks(spec: WanSpec, runtime: Runtime) -> Networks:
@@ -57,7 +63,10 @@ def place_networks(runtime: Runtime, checkpoint: Checkpoint[DiT], encoders: Enco
     facts = f"{checkpoint.fingerprint()} {config} {encoders.fingerprint}"
     dit = checkpoint.place(accelerator.device, accelerator.dtype, runtime.progress, PRECISE)
     fingerprint = hashlib.sha256(facts.encode()).hexdigest()[:12]
-    return Networks(accelerator, tune_dit(dit, accelerator), encoders, fingerprint)
+    dit, communicator = tune_dit(dit, accelerator), open_communicator(runtime)
+    if communicator.size > 1:
+        dit, encoders.vae.split = SplitDiT(dit, communicator), in_rows(communicator)
+    return Networks(accelerator, dit, encoders, fingerprint, communicator)
 
 
 class DiffusionGenerator(Generator):
@@ -72,6 +81,8 @@ class DiffusionGenerator(Generator):
     def __init__(self, spec: WanSpec, networks: Networks):
         self.spec, self.accelerator = spec, networks.accelerator
         self.dit, self.encoders = networks.dit, networks.encoders
+        self.communicator = networks.communicator
+        self._lockstep: Lockstep | None = None
         self.patch_px = spec.config.pixel_stride * self.dit.config.patch
         self.grid = spec.height // self.patch_px, spec.width // self.patch_px
         changes = spec.config.model_dump(exclude_defaults=True)
@@ -95,6 +106,9 @@ class DiffusionGenerator(Generator):
             generator.fit(runtime.large_models)
         except torch.OutOfMemoryError as error:
             raise spec.does_not_fit() from error
+        if runtime.options.parallel > 1 and generator.communicator.rank == 0:
+            load = partial(cls.load, spec, source=source)
+            generator._lockstep = Lockstep(generator, load, runtime)
         return generator
 
     def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout:
@@ -110,6 +124,8 @@ class DiffusionGenerator(Generator):
         except (KeyError, TypeError, ValueError, SafetensorError) as error:
             raise UnreadableSnapshot(f"The snapshot is damaged: {error!r}.") from error
         self.rollouts.add(rollout)
+        if self._lockstep:
+            return self._lockstep.lead(rollout, snapshot, camera, settings)
         return rollout
 
     def rollout(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout:

@@ -24,8 +24,8 @@ def main() -> None:
         with sending, suppress(OSError):
             pipe.send(message)
 
-    def answer(number: int, outcome: object) -> None:
-        send((number, outcome))
+    def answer(number: int, reply: object) -> None:
+        send((number, reply))
 
     def beat() -> None:
         while True:

@@ -14,7 +14,7 @@ from worldengine.errors import GroupLost, ModelUnavailable
 from worldengine.runtime.accelerator import open_accelerator
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.parallel.communicator import TIMEOUT, Communicator
-from worldengine.runtime.parallel.member import MEMBER, RUNTIME, Key, Member, Outcome, Request
+from worldengine.runtime.parallel.member import MEMBER, RUNTIME, Key, Member, Reply, Request
 from worldengine.runtime.parallel.processes import Answers, Followers
 
 T = TypeVar("T")
@@ -90,24 +90,22 @@ class Group:
             try:
                 result = function(*(a.value if isinstance(a, Shared) else a for a in arguments))
             except Exception as error:
-                self._heard(ours := self._member.outcome(error))
+                self._heard(ours := self._member.reply(error))
                 self._agree(ours, answers)
                 raise
             except BaseException:
                 self._followers.lose("a step was interrupted")
                 raise
-            self._agree(self._member.outcome(), answers)
+            self._agree(self._member.reply(), answers)
             return result
 
     def _make(
         self, key: Key, make: Callable[..., Any], arguments: Arguments, background: bool = False
     ) -> None:
         answers = self._ask(make, arguments, keep=key, background=background)
-        for outcome in self._followers.wait(answers):
-            if outcome.error:
-                raise ModelUnavailable(
-                    f"Member {outcome.rank} of the group failed: {outcome.error}"
-                )
+        for reply in self._followers.wait(answers):
+            if reply.error:
+                raise ModelUnavailable(f"Member {reply.rank} of the group failed: {reply.error}")
 
     def _ask(self, function: Callable[..., Any], arguments: Arguments, **how: Any) -> Answers:
         keyed = tuple(a.key if isinstance(a, Shared) else a for a in arguments)
@@ -115,11 +113,11 @@ class Group:
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
             return self._followers.ask(pickle.dumps(Request(function, keyed, dropped, **how)))
 
-    def _heard(self, outcome: Outcome | None) -> None:
-        if outcome and outcome.error:
-            self._followers.doubt(f"member {outcome.rank} failed alone ({outcome.error})")
+    def _heard(self, reply: Reply | None) -> None:
+        if reply and reply.error:
+            self._followers.doubt(f"member {reply.rank} failed alone ({reply.error})")
 
-    def _agree(self, ours: Outcome, answers: Answers) -> None:
+    def _agree(self, ours: Reply, answers: Answers) -> None:
         followers = self._followers
         for theirs in followers.wait(answers, TIMEOUT.total_seconds()):
             if theirs.calls != ours.calls or bool(theirs.error) != bool(ours.error):

@@ -34,7 +34,7 @@ class Request(NamedTuple):
     """Later requests need not wait for this one, which must exchange nothing."""
 
 
-class Outcome(NamedTuple):
+class Reply(NamedTuple):
     rank: int
     calls: int
     """The member's exchanges so far. Members whose counts differ are out of step."""
@@ -62,12 +62,12 @@ class Member:
         if self.rank:
             runtime.shared(Communicator, lambda: self.communicator)
 
-    def outcome(self, error: BaseException | None = None) -> Outcome:
+    def reply(self, error: BaseException | None = None) -> Reply:
         calls = sum(inner.calls for inner in self.communicator.nested())
         describe = str if isinstance(error, WorldEngineError) else repr
-        return Outcome(self.rank, calls, describe(error) if error else None)
+        return Reply(self.rank, calls, describe(error) if error else None)
 
-    def serve(self, pickled: bytes, answer: Callable[[Outcome], None]) -> None:
+    def serve(self, pickled: bytes, answer: Callable[[Reply], None]) -> None:
         request: Request = pickle.loads(pickled)
         arguments = [self._kept[a] if isinstance(a, Key) else a for a in request.arguments]
         for key in request.dropped:
@@ -79,10 +79,10 @@ class Member:
             except Exception as error:
                 if not isinstance(error, WorldEngineError):
                     log.exception("Member %d failed", self.rank)
-                return answer(self.outcome(error))
+                return answer(self.reply(error))
             if request.keep is not None:
                 self._kept[request.keep] = result
-            return answer(self.outcome())
+            return answer(self.reply())
 
         if request.background:
             Thread(target=call, daemon=True).start()
