@@ -67,3 +67,15 @@ def test_without_weights_it_runs_seeded_ones_and_says_so(monkeypatch):
 def test_a_memory_cap_is_never_silently_ignored():
     with pytest.raises(InvalidInput, match="needs a CUDA GPU"):
         run(Plan("magicworld", {"device": "cpu"}, memory_cap_gb=20))
+
+
+@pytest.mark.soak
+def test_a_group_has_its_gain_over_one_device_and_its_share_of_communication():
+    options = {"weights": tiny_weights(), "size": SIZE, "depth_model": "layout", "device": "cpu"}
+    report = run(Plan("magicworld", options | {"parallel": 2}, {"steps": 2}, seconds=0))
+    group, one, baseline = report.rows
+    assert (one.path, baseline.path) == ("one device", "baseline")
+    assert (report.parallel, report.parallel_gain) == (2, group.fps / one.fps)
+    assert 0 < group.communication_share < 1
+    assert one.communication_share is None
+    assert one.psnr_db > 60

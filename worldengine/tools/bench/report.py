@@ -25,7 +25,9 @@ class Row:
     """Loading and compiling."""
     stages_ms: dict[str, float] = field(default_factory=dict)
     share_of_limit: float | None = None
-    """Counted arithmetic over the device's measured matrix rate."""
+    """Counted arithmetic over the devices' measured matrix rate."""
+    communication_share: float | None = None
+    """Of a group's time."""
     psnr_db: float | None = None
     """Against the first row's frames, on the same seed."""
     notes: list[str] = field(default_factory=list)
@@ -42,6 +44,9 @@ class Report:
     hardware: str = ""
     depth: str = ""
     matrix_tflops: float | None = None
+    parallel: int = 1
+    parallel_gain: float | None = None
+    """The first row's speed over that of one device."""
     rows: list[Row] = field(default_factory=list)
 
     def __rich__(self) -> Group:
@@ -63,8 +68,15 @@ class Report:
             Text(f"Weights: {self.weights}. Depth: {self.depth}."),
             table,
             Text(f"A step, in ms: {stages}."),
+            *([Text(self._scaling())] if self.parallel_gain else []),
             *([] if self.h264 else [Text("av is not installed, so encoding is left out.")]),
             *(Text(f"{row.path}: {note}") for row in self.rows for note in row.notes),
+        )
+
+    def _scaling(self) -> str:
+        return (
+            f"{self.parallel} devices are {self.parallel_gain:.2f} times as fast as one. "
+            f"Communication takes {self.rows[0].communication_share:.1%} of a step."
         )
 
 

@@ -18,6 +18,7 @@ from worldengine.models.magicworld.specs import WanSpec
 from worldengine.runtime.accelerator import Accelerator, open_accelerator
 from worldengine.runtime.progress import reporting
 from worldengine.settings import Settings
+from worldengine.tools.bench.communication import communication_share
 from worldengine.tools.bench.measure import Plan, measure, open_engine
 from worldengine.tools.bench.report import Report, Row
 from worldengine.tools.bench.timing import TimedRun, h264
@@ -45,6 +46,11 @@ def run_variants(plan: Plan, report: Report) -> None:
 
     label = " + ".join(sorted(plan.options.get("turbo", ()))) or "default"
     first, parts = _add_row(label, plan, report)
+    if (devices := runtime.options.parallel) > 1:
+        _add_row(
+            "one device", _with(replace(plan, seconds=plan.seconds / 6), parallel=1), report, first
+        )
+        report.parallel, report.parallel_gain = devices, report.rows[0].fps / report.rows[1].fps
     if plan.compare:
         for label, variant in _variants(plan, parts, causal=len(spec.step_frames) > 1):
             try:
@@ -52,7 +58,7 @@ def run_variants(plan: Plan, report: Report) -> None:
             except (ModelUnavailable, StepFailed) as error:
                 report.rows[0].notes.append(f"No run of {label}: {error}")
     if plan.baseline and isinstance(spec, WanSpec):
-        report.rows.append(_baseline(_with(plan, eager=True, turbo=()), report, first))
+        report.rows.append(_baseline(_with(plan, eager=True, turbo=(), parallel=1), report, first))
 
 
 def _with(plan: Plan, **options: Any) -> Plan:
@@ -85,9 +91,9 @@ def _add_row(
     label: str, plan: Plan, report: Report, first: TimedRun | None = None
 ) -> tuple[TimedRun, list[str]]:
     """Gives the run, and the turbo parts that act on this model."""
-    engine = _open(plan, report)
-    row, done = measure(label, plan, engine, report)
-    _annotate(row, plan, engine, report)
+    with _open(plan, report) as engine:
+        row, done = measure(label, plan, engine, report)
+        _annotate(row, plan, engine, report)
     # Two seeded decoders have nothing in common, so their difference says nothing.
     if first and not (report.weights == "seeded" and "tiny-vae" in engine.runtime.options.turbo):
         row.psnr_db = psnr(done.opening, first.opening)
@@ -97,11 +103,15 @@ def _add_row(
 def _annotate(row: Row, plan: Plan, engine: Engine, report: Report) -> None:
     accelerator, model = open_accelerator(engine.runtime), engine.load().generator
     row.notes += accelerator.setbacks
-    if accelerator.device.type == "cuda":
+    devices, on_gpu = engine.runtime.options.parallel, accelerator.device.type == "cuda"
+    if on_gpu:
         row.peak_memory_gb = torch.cuda.max_memory_reserved(accelerator.device) / 1e9
     if report.matrix_tflops and not accelerator.turbo and isinstance(model, DiffusionGenerator):
         flops = flops_per_frame(model, Settings(**plan.settings).steps) * row.fps * plan.viewers
-        row.share_of_limit = flops / 1e12 / report.matrix_tflops
+        row.share_of_limit = flops / 1e12 / report.matrix_tflops / devices
+    if devices > 1:
+        with engine.start(plan.scene, **plan.settings) as world:
+            row.communication_share = communication_share(world, on_gpu)
 
 
 def _baseline(plan: Plan, report: Report, first: TimedRun) -> Row:
