@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from tests.support import traffic
 from tests.support.puppet import PUPPET
 from tests.support.servers import checked, cluster, serve, wait_until
 from tests.support.viewers import watch
@@ -40,6 +41,12 @@ def preview(server, store):
     print(f"  one step for each call {4 / median(walls):6.1f} fps")
     print(f"  added to a lone step   {added * 1000:6.1f} ms, and {encoding * 1000:.1f} ms of H.264")
     print(f"  added in a long act    {overlapped * 1000:6.1f} ms a step, H.264 included")
+
+
+def redis_commands(redis, server):
+    session = server.create()
+    print(f"  commands for a step    {traffic.per_act(redis, server, session, acts=96):6.1f}")
+    print(f"  commands a live second {traffic.per_live_second(redis, server, session, 10):6.1f}")
 
 
 def route_times(server, session):
@@ -117,6 +124,7 @@ def main():
         with cluster(Path(folder, "pool")) as pool:
             server, worker = pool.ready(models=MODELS)
             preview(server, "Redis")
+            redis_commands(pool.redis, server)
             routes(server)
             failover(pool, server, worker)
 

@@ -5,7 +5,7 @@ Keys walk level and yaw about the world's up, so roll never builds up.
 
 from collections.abc import Callable, Mapping
 from itertools import count
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Protocol, get_args
 
 import numpy as np
 from pydantic import Field, ValidationError, field_validator
@@ -21,6 +21,7 @@ MAX_PITCH_DEG = 85.0
 MAX_ACT_SECONDS = 120
 MAX_ACT_POSES = 2000
 KEYS = "wsadqerfik"
+ONE_ACTION = "Give exactly one action: `keys`, `move` and `turn`, or `poses`."
 
 Metres = Annotated[float, Field(ge=-100, le=100)]
 Degrees = Annotated[float, Field(ge=-360, le=360)]
@@ -127,11 +128,16 @@ def parse_action(action: ActionLike) -> Action:
     if isinstance(action, Action):
         return action
     fields = {"keys": action} if isinstance(action, str) else action
-    known: tuple[type[Action], ...] = Keys, Move, Poses
-    kinds = [kind for kind in known if fields.keys() & kind.model_fields.keys()]
-    if len(kinds) != 1:
-        raise InvalidInput("Give exactly one action: `keys`, `move` and `turn`, or `poses`.")
-    return validated(kinds[0], fields)
+    if kind := kind_of(fields):
+        return validated(kind, fields)
+    raise InvalidInput(ONE_ACTION)
+
+
+def kind_of(fields: Mapping[str, Any]) -> type[Action] | None:
+    """The one kind of action that these fields name. `seconds` alone names none."""
+    named = fields.keys() - {"seconds"}
+    kinds = [kind for kind in get_args(Action) if named & kind.model_fields.keys()]
+    return kinds[0] if len(kinds) == 1 else None
 
 
 def split(action: Action, spec: Cadence, steps_done: int) -> list[Action]:

@@ -3,45 +3,127 @@
 import io
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Literal
 
 import numpy as np
 from PIL import Image
+from pydantic import BaseModel, Field, RootModel, TypeAdapter
 
 from worldengine.arrays import Depth, Floats, Pixels
-from worldengine_server.state.records import Head
-
-Header = dict[str, Any]
+from worldengine.settings import Frozen, Prompt
+from worldengine_server.control import Control
+from worldengine_server.schemas import CameraPose, Loading, ModelInfo, Problem, SessionView
 
 _DEPTH_CELL_PX = 8
 _NEAREST_M = 0.1
 
 
-def pack(header: Header, **parts: bytes) -> bytes:
+class ControlRequest(Frozen):
+    type: Literal["control"]
+    epoch: int = Field(0, ge=0, lt=2**53)
+    prompt: Prompt | None = None
+    control: Control
+
+
+class InspectRequest(Frozen):
+    type: Literal["inspect"]
+    on: bool
+
+
+Request = RootModel[Annotated[ControlRequest | InspectRequest, Field(discriminator="type")]]
+"""What a client sends. All the rest come from the server."""
+
+
+class Hello(BaseModel):
+    type: Literal["hello"] = "hello"
+    viewer: str
+    role: Literal["owner", "spectator"]
+    session: SessionView
+    model: ModelInfo | None
+
+
+class Status(BaseModel):
+    type: Literal["status"] = "status"
+    state: Literal["ready", "loading", "queued", "rebuilding", "reconnecting"]
+    place: int | None = None
+    progress: Loading | None = None
+
+
+class Settled(BaseModel):
+    type: Literal["settled"] = "settled"
+    epoch: int
+    control: int
+    viewer: str
+
+
+class Error(Problem):
+    type: Literal["error"] = "error"
+
+
+class Position(BaseModel):
+    """Where a session's head is. An undo publishes one, and its viewers are sent a `Reset`."""
+
+    type: Literal["reset"] = "reset"
+    epoch: int
+    id: str
+    step: int
+
+
+class Reset(Position):
+    pose: CameraPose
+    prompt: str
+    depth_size: list[int]
+
+
+class NewStep(BaseModel):
+    type: Literal["step"] = "step"
+    epoch: int
+    id: str
+    parent: str | None
+    step: int
+    poses: list[CameraPose]
+    prompt: str
+    control: int | None
+    viewer: str | None
+    timings: dict[str, float]
+    depth_size: list[int]
+
+
+class Inspect(BaseModel):
+    type: Literal["inspect"] = "inspect"
+    id: str
+
+
+class Notice(BaseModel):
+    """A `map` has only parts. `revoked` goes only to replicas, which then drop the spectators."""
+
+    type: Literal["map", "revoked"]
+
+
+Message = Position | NewStep | Settled | Error | Inspect | Notice
+"""What is published on a session's stream."""
+
+_MESSAGE = TypeAdapter[Message](Annotated[Message, Field(discriminator="type")])
+
+
+def pack(message: Message, **parts: bytes) -> bytes:
     places, body, offset = {}, [], 0
     for name, part in parts.items():
         padding = bytes(-len(part) % 4)
         places[name] = offset, len(part)
         body += [part, padding]
         offset += len(part) + len(padding)
-    text = json.dumps(header | {"parts": places} if parts else header).encode()
+    text = json.dumps(message.model_dump() | {"parts": places}).encode()
     text += b" " * (-len(text) % 4)
     return b"".join([len(text).to_bytes(4, "little"), text, *body])
 
 
-def header_of(message: bytes) -> Header:
-    header: Header = json.loads(message[4 : _body_start(message)])
-    return header
-
-
-def unpack(message: bytes) -> tuple[Header, dict[str, bytes]]:
-    header, start = header_of(message), _body_start(message)
+def unpack(data: bytes) -> tuple[Message, dict[str, bytes]]:
+    start = 4 + int.from_bytes(data[:4], "little")
+    header = json.loads(data[4:start])
     places = header.pop("parts", {}).items()
-    return header, {name: message[start + at : start + at + size] for name, (at, size) in places}
-
-
-def position(kind: str, head: Head) -> Header:
-    return {"type": kind, "epoch": head.epoch, "id": head.step.id, "step": head.step.number}
+    parts = {name: data[start + at : start + at + size] for name, (at, size) in places}
+    return _MESSAGE.validate_python(header), parts
 
 
 def coarse_depth(depth_HW: Depth) -> tuple[list[int], bytes]:
@@ -62,7 +144,3 @@ def jpeg(pixels_HW3: Pixels, width: int | None = None) -> bytes:
         image.thumbnail((width, image.height))
     image.save(buffer, "JPEG", quality=90)
     return buffer.getvalue()
-
-
-def _body_start(message: bytes) -> int:
-    return 4 + int.from_bytes(message[:4], "little")

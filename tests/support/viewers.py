@@ -10,7 +10,6 @@ from websockets.sync.client import connect
 
 from tests.support.redis import PATIENCE_S, wait_until
 from worldengine.camera import make_pose
-from worldengine_server import messages
 
 
 def open_stream(server, session, token=None, headers=None, **options):
@@ -24,6 +23,14 @@ def open_stream(server, session, token=None, headers=None, **options):
         proxy=None,
         **options,
     )
+
+
+def unpack(data):
+    """A binary message, read as docs/stream.md describes it."""
+    start = 4 + int.from_bytes(data[:4], "little")
+    header = json.loads(data[4:start])
+    places = header.pop("parts").items()
+    return header, {name: data[start + at : start + at + size] for name, (at, size) in places}
 
 
 class Viewer:
@@ -83,9 +90,7 @@ class Viewer:
     def _read(self):
         with suppress(ConnectionClosed):
             for data in self.socket:
-                header, parts = (
-                    (json.loads(data), {}) if type(data) is str else messages.unpack(data)
-                )
+                header, parts = (json.loads(data), {}) if type(data) is str else unpack(data)
                 self.received.append(
                     header | {"parts": self._keep_parts and parts, "at": time.monotonic()}
                 )

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Body, Header, Path, Response
 from pydantic import Discriminator, Field, Tag
 from starlette.concurrency import run_in_threadpool
 
-from worldengine.actions import Keys, Move, Poses, parse_action
+from worldengine.actions import ONE_ACTION, Keys, Move, Poses, kind_of, parse_action
 from worldengine.settings import Frozen, Prompt
 from worldengine_server.api.access import digest
 from worldengine_server.api.problems import Failed
@@ -43,10 +43,8 @@ class PosesAct(_Prompted, Poses):
 
 
 def _kind(body: Any) -> str | None:
-    fields = body.keys() if isinstance(body, dict) else set()
-    named = fields - {"seconds"}
-    kinds = [kind for kind in (Keys, Move, Poses) if named & kind.model_fields.keys()]
-    return kinds[0].__name__ if len(kinds) == 1 else None
+    kind = kind_of(body if isinstance(body, dict) else {})
+    return kind.__name__ if kind else None
 
 
 ActBody = Annotated[
@@ -54,11 +52,7 @@ ActBody = Annotated[
     | Annotated[MoveAct, Tag("Move")]
     | Annotated[PosesAct, Tag("Poses")],
     Body(
-        discriminator=Discriminator(
-            _kind,
-            custom_error_type="action",
-            custom_error_message="Give exactly one action: `keys`, `move` and `turn`, or `poses`.",
-        ),
+        discriminator=Discriminator(_kind, "action", ONE_ACTION),
         openapi_examples={
             "keys": {"value": {"keys": "wa", "seconds": 2}},
             "move": {"value": {"move": [0, 0, 0.5], "turn": [10, 0], "prompt": "It is snowing."}},

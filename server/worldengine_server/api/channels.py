@@ -1,30 +1,21 @@
 """Fan-out: each replica reads a session's stream once, and no viewer waits for another."""
 
 import asyncio
-import json
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from pydantic import TypeAdapter
 from starlette.concurrency import run_in_threadpool
 
 from worldengine.errors import WorldEngineError
 from worldengine_server import messages
 from worldengine_server.api import pictures
 from worldengine_server.errors import Forbidden, NotFound, StoreUnavailable
+from worldengine_server.messages import NewStep, Position, Status
 from worldengine_server.state import jobs, lineage
 from worldengine_server.state.database import Database, new_id
-from worldengine_server.state.records import (
-    FINISHED,
-    HEADS,
-    LIVE,
-    SHARES,
-    Head,
-    SessionRecord,
-    ViewerStatus,
-)
+from worldengine_server.state.records import FINISHED, HEADS, LIVE, SHARES, Head, SessionRecord
 from worldengine_server.stores.base import START, StreamEntry
 from worldengine_server.stores.listener import Listener
 
@@ -32,16 +23,13 @@ BACKLOG = 8
 WATCH_S = 0.25
 STATUS_EVERY_S = 2
 
-_STATUS = TypeAdapter(ViewerStatus)
-
 
 class LatestStep:
     """The step that a channel has reached. Its reset and map are made once, when first wanted."""
 
-    def __init__(self, db: Database, session: SessionRecord, header: messages.Header) -> None:
+    def __init__(self, db: Database, session: SessionRecord, at: Position | NewStep) -> None:
         self._db, self._session = db, session
-        self.id: str = header["id"]
-        self.order: tuple[int, int] = header["epoch"], header["step"]
+        self.id, self.order = at.id, (at.epoch, at.step)
         self._made: dict[str, asyncio.Future[bytes]] = {}
 
     async def reset(self) -> bytes:
@@ -104,52 +92,51 @@ class Channel:
     def __init__(self, db: Database, session: SessionRecord, head: Head) -> None:
         self._db, self.session = db, session
         self.viewers: set[Viewer] = set()
-        self._last_head = messages.position("reset", head)
+        self._last_head = head.position
         self._known: set[Viewer] = set()
         self.latest = LatestStep(db, session, self._last_head)
         self._status, self._status_sent = "", 0.0
 
-    def add(self, viewer: Viewer, status: ViewerStatus) -> None:
+    def add(self, viewer: Viewer, status: Status) -> None:
         self.viewers.add(viewer)
         viewer.send(self.latest)
-        viewer.send(_status_message(status))
+        viewer.send(status.model_dump_json())
 
-    def deliver(self, message: bytes) -> None:
-        header = messages.header_of(message)
-        if header["type"] in ("step", "reset"):
-            self._advance(header, message)
-        elif header["type"] == "inspect":
-            self._send(message, lambda viewer: viewer.inspecting)
-        elif header["type"] == "revoked":
-            self._check_tokens(None, self.viewers)
-        else:
-            self._send(json.dumps(header))
+    def deliver(self, data: bytes) -> None:
+        match message := messages.unpack(data)[0]:
+            case NewStep() | Position():
+                self._advance(message, data)
+            case messages.Inspect():
+                self._send(data, lambda viewer: viewer.inspecting)
+            case messages.Notice(type="revoked"):
+                self._check_tokens(None, self.viewers)
+            case _:
+                self._send(message.model_dump_json(exclude_none=True))
 
-    def compare(self, head: Head | None, token: str | None, status: ViewerStatus) -> None:
+    def compare(self, head: Head | None, token: str | None, status: Status) -> None:
         """Catch up with whatever the stream did not bring."""
         if head is None:
             return self._send(NotFound(jobs.NO_SESSION))
         # The head just read may be ahead of the stream; the one before has had time to arrive.
-        self._advance(self._last_head, None)
-        self._last_head = messages.position("reset", head)
+        self._advance(self._last_head, b"")
+        self._last_head = head.position
         # Likewise, a viewer that has only just come may hold a newer token than this one.
         self._check_tokens(token, self._known)
         self._known = self.viewers.copy()
         return self.report(status)
 
-    def report(self, status: ViewerStatus) -> None:
-        message, now = _status_message(status), time.monotonic()
+    def report(self, status: Status) -> None:
+        message, now = status.model_dump_json(), time.monotonic()
         if message != self._status or now - self._status_sent > STATUS_EVERY_S:
             self._status, self._status_sent = message, now
             self._send(message)
 
-    def _advance(self, header: messages.Header, message: bytes | None) -> None:
-        before, after = self.latest, LatestStep(self._db, self.session, header)
-        if after.order <= before.order:
-            return
-        self.latest = after
-        follows = header.get("parent") == before.id and after.order[0] == before.order[0]
-        self._send(message if message and follows else after)
+    def _advance(self, to: Position | NewStep, data: bytes) -> None:
+        before, after = self.latest, LatestStep(self._db, self.session, to)
+        if after.order > before.order:
+            self.latest = after
+            follows = isinstance(to, NewStep) and to.parent == before.id
+            self._send(data if follows and to.epoch == before.order[0] else after)
 
     def _check_tokens(self, token: str | None, among: set[Viewer]) -> None:
         revoked = Forbidden("The owner has revoked this link.")
@@ -172,7 +159,7 @@ class Channels:
     async def join(self, session: SessionRecord, viewer: Viewer) -> Channel:
         db, stream = self._db, LIVE.of(session.id).name
 
-        def look() -> tuple[str, Head | None, ViewerStatus]:
+        def look() -> tuple[str, Head | None, Status]:
             past = [] if stream in self._open else db.store.read({stream: START})
             status = jobs.read_pool(db).status(session.id, session.model)
             return past[-1].cursor if past else START, db.get(HEADS, session.id), status
@@ -211,7 +198,7 @@ class Channels:
                 heads, tokens, statuses = await run_in_threadpool(self._look, channels)
             except StoreUnavailable:
                 for channel in channels:
-                    channel.report(ViewerStatus("reconnecting"))
+                    channel.report(Status(state="reconnecting"))
                 continue
             for channel, status in zip(channels, statuses, strict=True):
                 channel.compare(
@@ -220,11 +207,7 @@ class Channels:
 
     def _look(
         self, channels: list[Channel]
-    ) -> tuple[Mapping[str, Head], Mapping[str, str], list[ViewerStatus]]:
+    ) -> tuple[Mapping[str, Head], Mapping[str, str], list[Status]]:
         ids, pool = [channel.session.id for channel in channels], jobs.read_pool(self._db)
         statuses = [pool.status(c.session.id, c.session.model) for c in channels]
         return self._db.some(HEADS, ids), self._db.some(SHARES, ids), statuses
-
-
-def _status_message(status: ViewerStatus) -> str:
-    return json.dumps({"type": "status"} | _STATUS.dump_python(status, mode="json"))

@@ -4,22 +4,17 @@ import numpy as np
 
 from worldengine.io.video import Segment, read_mp4
 from worldengine_server import messages
-from worldengine_server.errors import NotFound
-from worldengine_server.state import lineage
+from worldengine_server.state import lineage, videos
 from worldengine_server.state.database import Database
 from worldengine_server.state.records import SessionRecord, StepRecord
 
 PATH_POINTS = 1000
 
 
-def stored(db: Database, step: StepRecord) -> tuple[messages.Header, dict[str, bytes]]:
-    try:
-        return messages.unpack(db.blobs.get(step.blob))
-    except FileNotFoundError:
-        raise NotFound(
-            "This step's video is gone: the session was deleted, or the API and its workers "
-            "do not share one --data."
-        ) from None
+def stored(db: Database, step: StepRecord) -> tuple[messages.NewStep, dict[str, bytes]]:
+    message, parts = messages.unpack(videos.read(db, step))
+    assert isinstance(message, messages.NewStep)
+    return message, parts
 
 
 def segment(db: Database, step: StepRecord) -> Segment:
@@ -33,10 +28,10 @@ def last_picture(video: Segment, width: int | None = None) -> bytes:
 
 def reset_message(db: Database, step: StepRecord, epoch: int) -> bytes:
     made, parts = stored(db, step)
-    header = {key: made[key] for key in ("id", "step", "prompt", "depth_size")}
-    header |= {"type": "reset", "epoch": epoch, "pose": made["poses"][-1]}
+    same = made.model_dump(include={"id", "step", "prompt", "depth_size"})
+    reset = messages.Reset(epoch=epoch, pose=made.poses[-1], **same)
     picture = last_picture(Segment(parts["init"], parts["fragment"]))
-    return messages.pack(header, picture=picture, depth=parts["depth"])
+    return messages.pack(reset, picture=picture, depth=parts["depth"])
 
 
 def map_message(db: Database, session: SessionRecord, step: StepRecord) -> bytes:
@@ -44,6 +39,5 @@ def map_message(db: Database, session: SessionRecord, step: StepRecord) -> bytes
     _, parts = stored(db, next(s for s in reversed(line) if s.id == step.mapped))
     chosen = np.linspace(0, len(line) - 1, min(len(line), PATH_POINTS)).round().astype(int)
     path = messages.float32([line[index].poses[-1, :3, 3] for index in chosen])
-    return messages.pack(
-        {"type": "map"}, points=parts["points"], colours=parts["colours"], path=path
-    )
+    cloud = {name: parts[name] for name in ("points", "colours")}
+    return messages.pack(messages.Notice(type="map"), **cloud, path=path)

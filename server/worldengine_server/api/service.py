@@ -101,12 +101,13 @@ class Service:
             del self._waiters[woken]
 
     def look_up(self, session: SessionRecord, job_id: str) -> Job | Outcome:
-        # A job becomes its outcome in one change, so in this order one of the two is found.
-        if job := self.db.get(JOBS.of(session.id), job_id):
-            jobs.withdraw_if_stranded(self.db, session, job)
-            return job
-        if outcome := self.db.get(OUTCOMES.of(session.id), job_id):
-            return outcome
+        found: list[Job | Outcome | None] = self.db.gather(
+            (JOBS.of(session.id), job_id), (OUTCOMES.of(session.id), job_id)
+        )
+        if isinstance(found[0], Job):
+            jobs.withdraw_if_stranded(self.db, session, found[0])
+        if state := found[0] or found[1]:
+            return state
         jobs.check_exists(self.db, session)
         raise NotFound(NO_ACT)
 
@@ -149,7 +150,6 @@ def _session(
 ) -> SessionRecord:
     session = app.sessions.find(owner, id)
     connection.state.session = session.id
-    app.sessions.touch(session)
     return session
 
 

@@ -5,21 +5,19 @@ import hmac
 import json
 import time
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Literal
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
-from pydantic import Field, RootModel
 from starlette.concurrency import run_in_threadpool
 
 from worldengine.errors import AtCapacity, InvalidInput, WorldEngineError
-from worldengine.settings import Frozen, Prompt, validated
+from worldengine.settings import validated
 from worldengine_server.api.access import digest
 from worldengine_server.api.channels import LatestStep, Viewer
 from worldengine_server.api.service import App, Service
 from worldengine_server.api.sessions import view
-from worldengine_server.control import Control
 from worldengine_server.errors import Forbidden, StoreUnavailable
-from worldengine_server.schemas import Problem
+from worldengine_server.messages import Error, Hello, InspectRequest, Request
 from worldengine_server.state import jobs
 from worldengine_server.state.records import (
     INSPECTED_UNTIL,
@@ -27,6 +25,7 @@ from worldengine_server.state.records import (
     SHARES,
     ControlRecord,
     Job,
+    Lease,
     SessionRecord,
 )
 
@@ -37,22 +36,6 @@ MAX_MESSAGE_BYTES = 32_768
 SEND_DEADLINE_S = 10
 CONTROLS_PER_S = 60
 INSPECT_RENEWAL_S = 2
-
-
-class ControlMessage(Frozen):
-    type: Literal["control"]
-    epoch: int = Field(0, ge=0, lt=2**53)
-    prompt: Prompt | None = None
-    control: Control
-
-
-class InspectMessage(Frozen):
-    type: Literal["inspect"]
-    on: bool
-
-
-class Incoming(RootModel[Annotated[ControlMessage | InspectMessage, Field(discriminator="type")]]):
-    pass
 
 
 @router.websocket("/sessions/{id}/stream")
@@ -71,7 +54,7 @@ async def stream(id: str, socket: WebSocket, app: App) -> None:
         except WorldEngineError as error:
             async with asyncio.timeout(SEND_DEADLINE_S):
                 await socket.send_text(_error_message(error))
-                await socket.close(4000 + Problem.of(error).status)
+                await socket.close(4000 + Error.of(error).status)
 
 
 class Connection:
@@ -83,6 +66,7 @@ class Connection:
         self._session = session
         self._viewer = viewer
         self._control: ControlRecord | None = None
+        self._lease: Lease | None = None
         self._warm = False
         self._asked = asyncio.Event()
         self._refused_at = 0.0
@@ -95,7 +79,7 @@ class Connection:
         tasks = []
         try:
             await app.channels.join(session, viewer)
-            await self._send(hello)
+            await self._send(hello.model_dump_json())
             tasks = [asyncio.create_task(t) for t in (self._write(), self._read(), self._forward())]
             with app.metrics.viewers.track_inprogress():
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -109,16 +93,11 @@ class Connection:
             with suppress(StoreUnavailable):
                 await run_in_threadpool(jobs.clear_control, self._db, session, viewer.id)
 
-    def _hello(self) -> str:
+    def _hello(self) -> Hello:
         model = jobs.read_pool(self._db).models().get(self._session.model)
-        hello = {
-            "type": "hello",
-            "viewer": self._viewer.id,
-            "role": "owner" if self._viewer.token is None else "spectator",
-            "session": view(self._db, self._session).model_dump(mode="json"),
-            "model": model and model.model_dump(mode="json"),
-        }
-        return json.dumps(hello)
+        role: Literal["owner", "spectator"] = "owner" if self._viewer.token is None else "spectator"
+        session = view(self._db, self._session)
+        return Hello(viewer=self._viewer.id, role=role, session=session, model=model)
 
     async def _write(self) -> None:
         while True:
@@ -153,8 +132,8 @@ class Connection:
             fields = json.loads(text)
         except (ValueError, RecursionError):
             raise InvalidInput("Send each message as JSON text.") from None
-        message = validated(Incoming, fields).root
-        if isinstance(message, InspectMessage):
+        message = validated(Request, fields).root
+        if isinstance(message, InspectRequest):
             self._viewer.inspecting = message.on
             self._ask_to_warm()
         else:
@@ -190,9 +169,8 @@ class Connection:
             change = db.change().expect(SESSIONS, session.id, session)
             change.put(INSPECTED_UNTIL, session.id, db.now() + 2 * INSPECT_RENEWAL_S).apply()
         if control:
-            jobs.set_control(db, session, control)
+            self._lease = jobs.set_control(db, session, control, self._lease)
         if warm:
-            self._app.sessions.touch(session)
             with suppress(WorldEngineError):
                 jobs.submit(db, session, Job("warm", "warm"))
 
@@ -211,4 +189,4 @@ def _shared(app: Service, session_id: str, token: str) -> SessionRecord:
 
 
 def _error_message(error: WorldEngineError) -> str:
-    return json.dumps({"type": "error"} | Problem.of(error).model_dump(exclude_none=True))
+    return Error.of(error).model_dump_json(exclude_none=True)

@@ -124,6 +124,15 @@ class Database:
     def all(self, table: Table[T]) -> dict[str, T]:
         return {k: table.load(v) for k, v in self.store.items(table.name).items()}
 
+    def gather(self, *cells: tuple[Table[Any], str | None]) -> list[Any]:
+        """Several reads at one instant, in one round trip: as `get`, or with no key as `all`."""
+        stored = self.store.gather([(table.name, key) for table, key in cells])
+        results = []
+        for (table, key), found in zip(cells, stored, strict=True):
+            values = {name: table.load(data) for name, data in found.items()}
+            results.append(values if key is None else values.get(key))
+        return results
+
     def change(self) -> Change:
         return Change(self.store)
 

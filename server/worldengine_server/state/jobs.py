@@ -39,9 +39,8 @@ NO_SESSION = "There is no such session. It may have been deleted, or have expire
 
 
 def read_pool(db: Database) -> Pool:
-    now = db.now()
-    workers = {name: status for name, status in db.all(WORKERS).items() if status.expires > now}
-    return Pool(now, db.all(LEASES), workers)
+    now, (leases, workers) = db.now(), db.gather((LEASES, None), (WORKERS, None))
+    return Pool(now, leases, {name: w for name, w in workers.items() if w.expires > now})
 
 
 def admit(db: Database, model: str, may_queue: bool = False) -> None:
@@ -62,10 +61,10 @@ def busy(db: Database, session_id: str, lease: Lease) -> bool:
     return lease.live(db.now()) or bool(db.keys(JOBS.of(session_id)))
 
 
-def check_room(session: SessionRecord, head: Head) -> None:
-    if head.frames_made >= session.max_frames:
+def check_room(session: SessionRecord, head: Head | None) -> None:
+    if head and head.frames_made >= session.max_frames:
         limit = f"{session.max_frames / session.fps / 60:.3g} minutes"
-    elif head.bytes_made >= session.max_bytes:
+    elif head and head.bytes_made >= session.max_bytes:
         limit = f"{session.max_bytes / 1e9:.3g} GB"
     else:
         return
@@ -85,20 +84,20 @@ def check_strikes(strikes: int | None) -> None:
 
 def submit(db: Database, session: SessionRecord, job: Job) -> None:
     """Queue a job, unless one with its id is queued or has had any effect."""
-    jobs, outcomes = JOBS.of(session.id), OUTCOMES.of(session.id)
+    jobs, done = JOBS.of(session.id), OUTCOMES.of(session.id)
     while True:
-        lease = db.get(LEASES, session.id)
-        queued = db.keys(jobs)
-        outcome = db.get(outcomes, job.id)
-        if earlier := outcome or (db.get(jobs, job.id) if job.id in queued else None):
+        cells = ((table, session.id) for table in (HEADS, LEASES, STRIKES))
+        head, lease, strikes, queued, outcome = db.gather(*cells, (jobs, None), (done, job.id))
+        if earlier := outcome or queued.get(job.id):
             if earlier.fingerprint != job.fingerprint:
                 raise IdempotencyMismatch("This Idempotency-Key was used for another request.")
             if not (outcome and _worth_retrying(outcome)):
                 return
         if len(queued) >= MAX_QUEUED:
             raise AtCapacity(f"This session has {MAX_QUEUED} calls waiting. Let some finish.")
-        check_strikes(db.get(STRIKES, session.id))
-        head = read_head(db, session)
+        check_strikes(strikes)
+        if head is None:
+            raise NotFound(NO_SESSION)
         if job.kind == "act":
             check_room(session, head)
         if lease is None:
@@ -106,7 +105,7 @@ def submit(db: Database, session: SessionRecord, job: Job) -> None:
         now = db.now()
         asked = max(now, lease.asked + 1e-6) if lease else now
         change = enqueue(db.change(), session, replace(job, queued=asked), lease)
-        change.swap(outcomes, job.id, outcome, None).expect(SESSIONS, session.id, session)
+        change.swap(done, job.id, outcome, None).expect(SESSIONS, session.id, session)
         if change.apply():
             return
         check_exists(db, session)
@@ -138,36 +137,43 @@ def steps_done(job: Job, head: Head) -> int:
 
 def withdraw_if_stranded(db: Database, session: SessionRecord, job: Job) -> None:
     """Fail a job whose model has gone without a worker, even a loading one, for too long."""
+    if db.now() - job.queued <= PATIENCE_S:
+        return
     served_until = [
         worker.expires
         for worker in db.all(WORKERS).values()
         if (offer := worker.offers.get(session.model)) and offer.info.state != "failed"
     ]
-    if db.now() - max([job.queued, *served_until]) > PATIENCE_S:
+    if db.now() - max(served_until, default=0) > PATIENCE_S:
         error = ModelUnavailable(f"No worker has {session.model}. Start one, then try again.")
         head = db.get(HEADS, session.id)
         change = finish(db.change(), session, job, failure(job, head, error))
         wake(change.expect(HEADS, session.id, head), session.id, db.get(LEASES, session.id)).apply()
 
 
-def set_control(db: Database, session: SessionRecord, control: ControlRecord) -> None:
-    """Replace the session's control, and ask its worker to reserve time for it."""
+def set_control(
+    db: Database, session: SessionRecord, control: ControlRecord, lease: Lease | None
+) -> Lease:
+    """Replace the session's control, and ask its worker to reserve time for it.
+
+    `lease` is what the last call returned, and is read again only if it has changed since.
+    """
     while True:
-        now, lease = db.now(), db.get(LEASES, session.id)
-        change = db.change().expect(SESSIONS, session.id, session)
-        change.put(CONTROLS, session.id, replace(control, sent=now))
-        if lease is None or not lease.live(now):
+        now, change = db.now(), db.change().expect(SESSIONS, session.id, session)
+        control, after = replace(control, sent=now), lease or Lease(session.model, now)
+        if not after.live(now):
             check_strikes(db.get(STRIKES, session.id))
-            fresh = replace(lease, since=now, seated=False) if lease else Lease(session.model, now)
-            change.swap(LEASES, session.id, lease, replace(fresh, live_until=now + LIVE_KEPT_S))
+            after = replace(after, since=now, seated=False)
             change.post(POOL, b"")
-        elif lease.live_until < now + LIVE_KEPT_S - 1:
-            change.swap(LEASES, session.id, lease, replace(lease, live_until=now + LIVE_KEPT_S))
-        if lease and lease.worker:
-            wake(change, session.id, lease)
-        if change.apply():
-            return
+        if after.live_until < now + LIVE_KEPT_S - 1:
+            after = replace(after, live_until=now + LIVE_KEPT_S)
+        if after.worker:
+            wakeup = f"{session.id} ".encode() + CONTROLS.dump(control)
+            change.post(WAKEUPS.of(after.worker), wakeup)
+        if change.swap(LEASES, session.id, lease, after).put(CONTROLS, session.id, control).apply():
+            return after
         check_exists(db, session)
+        lease = db.get(LEASES, session.id)
 
 
 def clear_control(db: Database, session: SessionRecord, viewer: str) -> None:
@@ -184,6 +190,11 @@ def wake(change: Change, session_id: str, lease: Lease | None) -> Change:
     if lease and lease.worker:
         return change.post(WAKEUPS.of(lease.worker), session_id.encode())
     return change.post(POOL, b"")
+
+
+def read_wakeup(data: bytes) -> tuple[str, ControlRecord | None]:
+    session_id, _, control = data.partition(b" ")
+    return session_id.decode(), CONTROLS.load(control) if control else None
 
 
 def read_head(db: Database, session: SessionRecord) -> Head:

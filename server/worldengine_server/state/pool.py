@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from worldengine_server.messages import Status
 from worldengine_server.schemas import ModelInfo
-from worldengine_server.state.records import Lease, ViewerStatus, WorkerStatus
+from worldengine_server.state.records import Lease, WorkerStatus
 
 LEASE_S = 2.5
 
@@ -63,25 +64,24 @@ class Pool:
                 load.move(lease, placed[session])
         return placed
 
-    def status(self, session: str, model: str) -> ViewerStatus:
+    def status(self, session: str, model: str) -> Status:
         lease, info = self.leases.get(session), self.models().get(model)
         worker = self.workers.get(lease.worker or "") if lease else None
         # Said before the lease runs out, since the takeover then comes at once.
         if worker and worker.expires - self.now < LEASE_S / 2:
-            return ViewerStatus("reconnecting")
+            return Status(state="reconnecting")
         if lease and worker and self._served(lease):
-            return ViewerStatus("rebuilding" if session in worker.rebuilding else "ready")
+            return Status(state="rebuilding" if session in worker.rebuilding else "ready")
         if info and info.state == "loading":
-            return ViewerStatus("loading", progress=info.progress)
+            return Status(state="loading", progress=info.progress)
         if not info or info.state == "failed":
-            return ViewerStatus("reconnecting")
+            return Status(state="reconnecting")
         placed = self.placements() if lease else {}
         if not lease or session in placed:
-            return ViewerStatus(
-                "reconnecting" if lease and lease.worker and not worker else "ready"
-            )
+            lost = lease and lease.worker and not worker
+            return Status(state="reconnecting" if lost else "ready")
         queue = [s for s in self.waiting() if self.leases[s].model == model and s not in placed]
-        return ViewerStatus("queued", place=queue.index(session) + 1)
+        return Status(state="queued", place=queue.index(session) + 1)
 
     def _served(self, lease: Lease) -> bool:
         return self.held(lease) and (lease.seated or not lease.live(self.now))

@@ -11,7 +11,8 @@ from worldengine.arrays import Pose
 from worldengine.camera import Camera
 from worldengine.settings import Settings
 from worldengine_server.control import Control
-from worldengine_server.schemas import Loading, ModelInfo, Problem
+from worldengine_server.messages import Position
+from worldengine_server.schemas import ModelInfo, Problem
 from worldengine_server.state.database import Stream, Table, json_table
 
 
@@ -99,6 +100,10 @@ class Head:
     """Both count undone steps too, as those stay stored."""
     undo_keys: tuple[str, ...] = ()
     """The last few undos' idempotency keys."""
+
+    @property
+    def position(self) -> Position:
+        return Position(epoch=self.epoch, id=self.step.id, step=self.step.number)
 
 
 @dataclass(frozen=True)
@@ -194,13 +199,6 @@ class WorkerStatus:
     events: tuple[tuple[str, int], ...] = ()
 
 
-@dataclass(frozen=True)
-class ViewerStatus:
-    state: Literal["ready", "loading", "queued", "rebuilding", "reconnecting"]
-    place: int | None = None
-    progress: Loading | None = None
-
-
 # By session id.
 SESSIONS = json_table("sessions", SessionRecord, grows=True, synced=True)
 HEADS = json_table("heads", Head, synced=True)
@@ -210,7 +208,7 @@ LEASES = json_table("leases", Lease)
 FENCES = json_table("fences", str)
 """A token that is new with each claim, and that every write of a worker expects."""
 STRIKES = json_table("strikes", int)
-"""Workers lost in a row while they held the session. A running retry is counted in advance."""
+"""How many workers in a row were lost while they held the session. See `CrashCounter`."""
 CONTROLS = json_table("controls", ControlRecord)
 INSPECTED_UNTIL = json_table("inspected", float)
 TRASH = json_table("trash", tuple[str, float])
@@ -235,8 +233,8 @@ RETRIES = json_table("retries", str)
 
 WORKERS = json_table("workers", WorkerStatus)
 META = json_table("meta", str, synced=True)
-WAKEUPS = Stream("wakeups", 256)
-"""One for each worker: the ids of its sessions that have news."""
+WAKEUPS = Stream("bell", 256)
+"""One for each worker: the id of a session that has changed, and its control if that is all."""
 POOL = Stream("pool", 1)
 """Tells every worker to look at the leases."""
 FINISHED = Stream("finished", 256)

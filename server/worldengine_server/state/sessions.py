@@ -68,16 +68,13 @@ class Sessions:
         self._registering = Lock()
 
     def find(self, owner: str, session_id: str) -> SessionRecord:
-        session = self._db.get(SESSIONS, session_id)
-        if session is None or session.owner != owner:
+        """The owner's session. Finding it counts as using it, which puts off its expiry."""
+        session, used = self._db.gather((SESSIONS, session_id), (USED, session_id))
+        if not isinstance(session, SessionRecord) or session.owner != owner:
             raise NotFound(jobs.NO_SESSION)
+        if used and self._db.now() - used > min(60, self._limits.expire_days * 86400 / 10):
+            self._db.change().swap(USED, session.id, used, self._db.now()).apply()
         return session
-
-    def touch(self, session: SessionRecord) -> None:
-        """Put off the session's expiry."""
-        now, used = self._db.now(), self._db.get(USED, session.id)
-        if used and now - used > min(60, self._limits.expire_days * 86400 / 10):
-            self._db.change().swap(USED, session.id, used, now).apply()
 
     def head(self, session: SessionRecord) -> Head:
         return jobs.read_head(self._db, session)
@@ -167,7 +164,7 @@ class Sessions:
                 outcome = jobs.failure(job, head, Undone("An undo cancelled this act."))
                 jobs.finish(change, session, job, outcome)
             change.put(CONTROLS, session.id, None).put(USED, session.id, db.now())
-            change.post(LIVE.of(session.id), messages.pack(messages.position("reset", after)))
+            change.post(LIVE.of(session.id), messages.pack(after.position))
             if jobs.wake(change, session.id, db.get(LEASES, session.id)).apply():
                 return
 
@@ -181,7 +178,7 @@ class Sessions:
     def revoke(self, session: SessionRecord) -> None:
         change = self._db.change().expect(SESSIONS, session.id, session)
         change.put(SHARES, session.id, None)
-        change.post(LIVE.of(session.id), messages.pack({"type": "revoked"})).apply()
+        change.post(LIVE.of(session.id), messages.pack(messages.Notice(type="revoked"))).apply()
 
     def _locate(self, session: SessionRecord, head: Head, step: int | str) -> StepRecord:
         if isinstance(step, str):

@@ -35,12 +35,14 @@ def checked(step: StepRecord, blob: bytes) -> bytes | None:
     """The message in a blob, if it is whole and the step's own."""
     with suppress(ValueError, KeyError, TypeError):
         message, checksum = blob[:-_CHECKSUM_BYTES], blob[-_CHECKSUM_BYTES:]
-        if checksum == _checksum(message):
-            return message if messages.header_of(message)["id"] == step.id else None
         header, parts = messages.unpack(blob)
+        if not isinstance(header, messages.NewStep) or header.id != step.id:
+            return None
+        if checksum == _checksum(message):
+            return message
         # Neither H.264 nor the inverse depth can hold a long run of zeros.
         zeroed = any(_ZEROED_BLOCK in parts[name] for name in ("init", "fragment", "depth"))
-        if header["id"] == step.id and not zeroed and messages.pack(header, **parts) == blob:
+        if not zeroed and messages.pack(header, **parts) == blob:
             return blob
     return None
 

@@ -45,6 +45,9 @@ class Store(Protocol):
 
     def items(self, table: str) -> dict[str, bytes]: ...
 
+    def gather(self, cells: Sequence[tuple[str, str | None]]) -> list[dict[str, bytes]]:
+        """What each table holds under a key, or under all its keys, at one instant."""
+
     def apply(self, batch: WriteBatch) -> bool:
         """Whether the expectations held."""
 

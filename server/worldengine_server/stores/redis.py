@@ -1,4 +1,4 @@
-"""The store that a pool shares: hashes, Streams and one Lua script."""
+"""The store that a pool shares: hashes, Streams and Lua scripts."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +31,14 @@ for i, key in ipairs(KEYS) do
 end
 return 1
 """
+_GATHER = """
+local found = {}
+for i, key in ipairs(KEYS) do
+  found[i] = ARGV[i] == '' and redis.call('HGETALL', key)
+    or {ARGV[i], redis.call('HGET', key, ARGV[i])}
+end
+return found
+"""
 
 
 class RedisStore:
@@ -44,6 +52,7 @@ class RedisStore:
             raise InvalidInput("Give --redis as redis://[:PASSWORD@]HOST[:PORT][/DB].") from None
         self._redis: Any = redis.Redis(connection_pool=pool)
         self._apply = self._redis.register_script(_APPLY)
+        self._gather = self._redis.register_script(_GATHER)
         self._clock_offset = 0.0
         self._clock_checked = -float("inf")
 
@@ -58,6 +67,12 @@ class RedisStore:
     def items(self, table: str) -> dict[str, bytes]:
         with _reached():
             return {k.decode(): v for k, v in self._redis.hgetall(_PREFIX + table).items()}
+
+    def gather(self, cells: Sequence[tuple[str, str | None]]) -> list[dict[str, bytes]]:
+        with _reached():
+            found = self._gather([_PREFIX + t for t, _ in cells], [key or "" for _, key in cells])
+        pairs = (zip(flat[::2], flat[1::2], strict=True) for flat in found)
+        return [{k.decode(): v for k, v in table if v is not None} for table in pairs]
 
     def apply(self, batch: WriteBatch) -> bool:
         try:

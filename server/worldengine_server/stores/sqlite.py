@@ -23,7 +23,8 @@ CREATE TABLE IF NOT EXISTS cells (name TEXT, key TEXT, value BLOB, PRIMARY KEY (
 CREATE TABLE IF NOT EXISTS entries (cursor INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT, data BLOB);
 CREATE INDEX IF NOT EXISTS entries_by_name ON entries (name);
 """
-_GET = "SELECT value FROM cells WHERE name = ? AND key = ?"
+_ITEMS = "SELECT key, value FROM cells WHERE name = ?"
+_ITEM = f"{_ITEMS} AND key = ?"
 _TRIM = """DELETE FROM entries WHERE cursor IN
     (SELECT cursor FROM entries WHERE name = ? ORDER BY cursor DESC LIMIT -1 OFFSET ?)"""
 _READ = """SELECT name, cursor, data FROM json_each(?) AS wanted
@@ -56,8 +57,13 @@ class SqliteStore:
             }
 
     def items(self, table: str) -> dict[str, bytes]:
-        with self._reached():
-            return dict(self._db.execute("SELECT key, value FROM cells WHERE name = ?", (table,)))
+        return self.gather([(table, None)])[0]
+
+    def gather(self, cells: Sequence[tuple[str, str | None]]) -> list[dict[str, bytes]]:
+        run = self._db.execute
+        with self._reached(), self._db:
+            run("BEGIN")
+            return [dict(run(_ITEMS, (t,)) if k is None else run(_ITEM, (t, k))) for t, k in cells]
 
     def apply(self, batch: WriteBatch) -> bool:
         if not batch.grows:
@@ -106,8 +112,7 @@ class SqliteStore:
         return time.time()
 
     def _value(self, table: str, key: str) -> bytes | None:
-        rows = self._db.execute(_GET, (table, key)).fetchall()
-        return rows[0][0] if rows else None
+        return dict(self._db.execute(_ITEM, (table, key))).get(key)
 
     def _with_reserve(self, write: Callable[[], T]) -> T:
         while True:

@@ -1,10 +1,11 @@
-"""Making a step durable: encode it, write its blobs, then move the head in one fenced change.
-
-This runs off the worker's main thread, while that computes the next step.
-"""
+"""Making a step durable: encode it, write its blobs, then move the head in one fenced change."""
 
 import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from worldengine.arrays import Pixels
 from worldengine.geometry.cloud import Cloud
@@ -13,7 +14,7 @@ from worldengine.snapshot import Snapshot
 from worldengine.world import Step
 from worldengine_server import messages
 from worldengine_server.errors import StoreUnavailable
-from worldengine_server.state import jobs, lineage, snapshots
+from worldengine_server.state import jobs, lineage, snapshots, videos
 from worldengine_server.state.database import Change, Database
 from worldengine_server.state.records import (
     FENCES,
@@ -34,8 +35,13 @@ from worldengine_server.state.records import (
     SetupRecord,
     StepRecord,
 )
+from worldengine_server.worker.models import Models
 
 MAP_POINTS = 3000
+
+T = TypeVar("T")
+Inspection = tuple[Pixels, tuple[Pixels, ...]]
+"""A step's guide, and the history frames that it retrieved."""
 
 
 class Superseded(Exception):
@@ -53,12 +59,8 @@ class Claim:
     def change(self) -> Change:
         return self.db.change().expect(FENCES, self.session.id, self.fence)
 
-    def tell(self, header: messages.Header, **parts: bytes) -> None:
-        self.change().post(LIVE.of(self.session.id), messages.pack(header, **parts)).apply()
-
-    def show(self, step_id: str, guide: Pixels, retrieved: tuple[Pixels, ...]) -> None:
-        parts = {f"history{rank}": messages.jpeg(frame) for rank, frame in enumerate(retrieved)}
-        self.tell({"type": "inspect", "id": step_id}, guide=messages.jpeg(guide, 416), **parts)
+    def tell(self, message: messages.Message, **parts: bytes) -> None:
+        self.change().post(LIVE.of(self.session.id), messages.pack(message, **parts)).apply()
 
 
 @dataclass(frozen=True)
@@ -67,17 +69,110 @@ class Draft:
 
     record: StepRecord
     step: Step
-    cause: Job | ControlRecord
-    ends_job: bool
     snapshot: Snapshot | None
     cloud: Cloud | None
-    inspection: tuple[Pixels, tuple[Pixels, ...]] | None
+    inspection: Inspection | None
+    ends_job: bool = True
+    control: ControlRecord | None = None
+    setup: SetupRecord | None = None
+    """Only step 0 has one."""
 
 
-def commit(claim: Claim, before: Head | SetupRecord, draft: Draft) -> Head:
-    """Store a step after `before`, or as the first. Raises `Superseded` if it comes too late."""
+@dataclass(frozen=True)
+class Export:
+    """The answer to a job that makes no step. `encode` gives its file, if it has one."""
+
+    encode: Callable[[], bytes] | None
+    inspection: Inspection | None = None
+
+
+Result = Draft | Export | messages.Settled
+
+
+class Committer:
+    """Writes one session's results in order on a thread of its own, while the model runs on.
+
+    Once a write fails, those queued behind it fail too. While any is `pending`, only that thread
+    may set `head`, and `last`, the newest step handed in, may be ahead of it.
+    """
+
+    def __init__(self, claim: Claim, models: Models, notify: Callable[[], None]) -> None:
+        self.claim = claim
+        self.head: Head | None = None
+        self.last: StepRecord | None = None
+        self.pending: deque[tuple[Future[StepRecord | None], Job | None, bool]] = deque()
+        """Each write, its job, and whether it ends that job."""
+        self._models, self._notify = models, notify
+        self._thread = ThreadPoolExecutor(1, "commit")
+
+    def submit(self, result: Result, job: Job | None) -> None:
+        ends_job = True
+        if isinstance(result, Draft):
+            self.last, ends_job = result.record, result.ends_job
+        previous = self.pending[-1][0] if self.pending else None
+        self.pending.append((self.background(self._write, result, job, previous), job, ends_job))
+
+    def ends(self, job: Job) -> bool:
+        return any(ends_job and job == own for _, own, ends_job in self.pending)
+
+    def collect(self) -> tuple[Job | None, Exception] | None:
+        """Forget the writes that are done, up to the first that failed, and give its error."""
+        while self.pending and self.pending[0][0].done():
+            write, job, _ = self.pending.popleft()
+            if isinstance(error := write.exception(), Exception):
+                return job, error
+            if step := write.result():
+                self._models.record(self.claim.session.model, step.timings)
+                self._models.events["step"] += 1
+        return None
+
+    def background(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Run `function` after the pending writes, and wake the worker when it is done."""
+        future = self._thread.submit(function, *arguments)
+        future.add_done_callback(lambda _: self._notify())
+        return future
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _write(
+        self, result: Result, job: Job | None, previous: Future[Any] | None
+    ) -> StepRecord | None:
+        if previous:
+            previous.result()
+        if isinstance(result, Draft):
+            self.head = _commit_step(self.claim, self.head, result, job)
+            self._show(result.inspection)
+            return self.head.step
+        if isinstance(result, Export) and job:
+            self._show(result.inspection)
+            _commit_export(self.claim, result, job)
+        elif isinstance(result, messages.Settled):
+            self.claim.tell(result)
+        return None
+
+    def _show(self, inspection: Inspection | None) -> None:
+        if inspection and self.head:
+            guide, retrieved = inspection
+            parts = {f"history{rank}": messages.jpeg(frame) for rank, frame in enumerate(retrieved)}
+            parts["guide"] = messages.jpeg(guide, 416)
+            self.claim.tell(messages.Inspect(id=self.head.step.id), **parts)
+
+
+def _commit_export(claim: Claim, export: Export, job: Job) -> None:
+    if export.encode:
+        claim.db.blobs.put(job.answer(claim.session), export.encode())
+    if not jobs.finish(claim.change(), claim.session, job, Outcome("")).apply():
+        claim.db.blobs.remove([job.answer(claim.session)])
+        raise Superseded
+
+
+def _commit_step(claim: Claim, before: Head | None, draft: Draft, job: Job | None) -> Head:
+    """Store a step after `before`. Raises `Superseded` if it comes too late."""
     db, session = claim.db, claim.session
-    head = before if isinstance(before, Head) else Head(before, draft.record)
+    head = Head(draft.setup, draft.record) if draft.setup else before
+    assert head
+    jobs.check_room(session, before)
     record, message = _encode(draft, head.epoch, session.fps)
     after = replace(
         head,
@@ -85,17 +180,17 @@ def commit(claim: Claim, before: Head | SetupRecord, draft: Draft) -> Head:
         frames_made=head.frames_made + len(draft.step.frames) * bool(record.number),
         bytes_made=head.bytes_made + len(message),
     )
-    change = claim.change().swap(HEADS, session.id, head if head is before else None, after)
+    change = claim.change().swap(HEADS, session.id, before, after)
     change.put(STEPS.of(session.family), record.id, record).put(STRIKES, session.id, None)
     change.post(LIVE.of(session.id), message)
-    if isinstance(job := draft.cause, Job):
+    if job:
         change.expect(OUTCOMES.of(session.id), job.id, None)
         if draft.ends_job:
             jobs.finish(change, session, job, Outcome(job.fingerprint, record.id))
 
     obsolete = [] if record.number else [f"{session.id}/scene"]
     try:
-        db.blobs.put(record.blob, message)
+        videos.write(db, record, message)
         if draft.snapshot:
             obsolete += _add_snapshot(claim, change, record, draft.snapshot)
         if not _apply_once(claim, change.put(USED, session.id, db.now()), record):
@@ -104,8 +199,6 @@ def commit(claim: Claim, before: Head | SetupRecord, draft: Draft) -> Head:
         db.blobs.remove(db.blobs.matching(f"{session.id}/*-{record.id}"))
         raise
     db.blobs.remove(obsolete)
-    if draft.inspection:
-        claim.show(record.id, *draft.inspection)
     return after
 
 
@@ -120,21 +213,19 @@ def _encode(draft: Draft, epoch: int, fps: int) -> tuple[StepRecord, bytes]:
     if draft.cloud:
         xyz, rgb = draft.cloud.points(MAP_POINTS)
         parts |= {"points": messages.float32(xyz), "colours": rgb.tobytes()}
-    steering = draft.cause if isinstance(draft.cause, ControlRecord) else None
-    header = {
-        "type": "step",
-        "epoch": epoch,
-        "id": record.id,
-        "parent": record.parent,
-        "step": record.number,
-        "poses": draft.step.poses.tolist(),
-        "prompt": record.prompt,
-        "control": steering and steering.control.number,
-        "viewer": steering and steering.viewer,
-        "timings": record.timings,
-        "depth_size": depth_size,
-    }
-    return record, messages.pack(header, **parts)
+    message = messages.NewStep(
+        epoch=epoch,
+        id=record.id,
+        parent=record.parent,
+        step=record.number,
+        poses=draft.step.poses.tolist(),
+        prompt=record.prompt,
+        control=draft.control.control.number if draft.control else None,
+        viewer=draft.control.viewer if draft.control else None,
+        timings=record.timings,
+        depth_size=depth_size,
+    )
+    return record, messages.pack(message, **parts)
 
 
 def _add_snapshot(claim: Claim, change: Change, step: StepRecord, snapshot: Snapshot) -> list[str]:
@@ -148,9 +239,8 @@ def _add_snapshot(claim: Claim, change: Change, step: StepRecord, snapshot: Snap
     change.put(table, step.id, stored[step.id])
     for dropped in stored.keys() - kept.keys():
         change.put(table, dropped, None)
-    return [
-        f"{step.session}/{file}" for file in snapshots.files_of(stored) - snapshots.files_of(kept)
-    ]
+    unused = snapshots.files_of(stored) - snapshots.files_of(kept)
+    return [f"{step.session}/{file}" for file in unused]
 
 
 def _make_current(claim: Claim, change: Change, manifest: Manifest, snapshot: Snapshot) -> None:

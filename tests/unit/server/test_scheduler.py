@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worldengine.family import PREVIEW
+from worldengine.models.preview.specs import PREVIEW
+from worldengine_server.messages import Status
 from worldengine_server.schemas import ModelInfo
 from worldengine_server.state.pool import Pool
-from worldengine_server.state.records import Lease, Offer, ViewerStatus, WorkerStatus
+from worldengine_server.state.records import Lease, Offer, WorkerStatus
 from worldengine_server.worker.scheduler import Scheduler, live_lead
 
 NOW = 100.0
@@ -46,9 +47,9 @@ def test_live_sessions_queue_before_batch_ones_and_then_by_age():
     leases = {"batch": batch(since=1), "late": live(since=3), "early": live(since=2)}
     pool = Pool(NOW, leases, {"a": worker(slots=1)})
     assert [pool.status(session, "m") for session in ("early", "late", "batch")] == [
-        ViewerStatus("ready"),
-        ViewerStatus("queued", 1),
-        ViewerStatus("queued", 2),
+        Status(state="ready"),
+        Status(state="queued", place=1),
+        Status(state="queued", place=2),
     ]
 
 

@@ -39,6 +39,12 @@ def test_values_come_back_as_they_went_in(store, connect):
     assert store.items("other") == {}
 
 
+def test_one_read_gathers_cells_and_whole_tables(store):
+    store.apply(WriteBatch(writes=[("t", "a", b"1"), ("t", "e", b""), ("u", "雪", b"\0")]))
+    cells = [("t", "missing"), ("t", "e"), ("none", None), ("t", None), ("u", "雪")]
+    assert store.gather(cells) == [{}, {"e": b""}, {}, {"a": b"1", "e": b""}, {"雪": b"\0"}]
+
+
 @pytest.mark.parametrize(("key", "expected"), [("a", b"2"), ("a", None), ("b", b""), ("e", None)])
 def test_a_failed_expectation_changes_nothing(store, key, expected):
     store.apply(WriteBatch(writes=[("t", "a", b"1"), ("t", "e", b"")]))

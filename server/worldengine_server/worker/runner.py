@@ -1,0 +1,199 @@
+"""Runs one session's world: new steps, replays of stored ones, and lossless exports."""
+
+import io
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from worldengine.arrays import Depth, Pose
+from worldengine.family import Work
+from worldengine.io.ply import to_ply
+from worldengine.io.scene import Scene
+from worldengine.io.video import encode_png
+from worldengine.world import Step, World
+from worldengine_server.state import lineage, snapshots
+from worldengine_server.state.database import new_id
+from worldengine_server.state.records import Act, Job, SetupRecord, StepRecord
+from worldengine_server.worker.commit import Committer, Draft, Export, Inspection, Result
+from worldengine_server.worker.models import Models
+
+MAP_EVERY_S = 2
+RECENT_STEPS, RECENT_BYTES = 64, 200_000_000
+
+
+class RecentSteps(dict[tuple[str, str], Step]):
+    """A worker's newest steps by session and id, so that their lossless frames need no replay."""
+
+    def add(self, session_id: str, step_id: str, step: Step) -> None:
+        self[session_id, step_id] = step
+        size = sum(kept.frames.nbytes + kept.depth.nbytes for kept in self.values())
+        while size > RECENT_BYTES or len(self) > RECENT_STEPS:
+            oldest = self.pop(next(iter(self)))
+            size -= oldest.frames.nbytes + oldest.depth.nbytes
+
+    def forget(self, session_id: str) -> None:
+        for key in [key for key in self if key[0] == session_id]:
+            del self[key]
+
+
+class ModelRunner:
+    """Owns a session's `World`, which stands at the step `at`. It never writes to the store.
+
+    Its `work` is at most one new step, one replay or one export, and `run` advances it a piece at
+    a time. Work that fails or is cancelled leaves the world at the last step that it completed.
+    """
+
+    world: World
+
+    def __init__(self, committer: Committer, models: Models, recent: RecentSteps) -> None:
+        self.at: str | None = None
+        self.work: Work[Result | None] | None = None
+        self.rebuilding = False
+        self.inspected_until = 0.0
+        self._db, self._session = committer.claim.db, committer.claim.session
+        self._in_background, self._models, self._recent = committer.background, models, recent
+        self._inputs: Future[Any] | None = None
+        self._spent = self._resumed = 0.0
+
+    @property
+    def reading(self) -> bool:
+        """Whether the work waits for a scene or a snapshot to be read."""
+        return self._inputs is not None and not self._inputs.done()
+
+    def run(self) -> Result | None:
+        """Run the work until its next pause. Returns its result if it has ended with one."""
+        self._resumed = perf_counter()
+        try:
+            return next(self.work) if self.work and not self.reading else None
+        except StopIteration as ended:
+            self.work = self._inputs = None
+            result: Result | None = ended.value
+            return result
+        finally:
+            self._spent = self._clock()
+
+    def cancel(self) -> None:
+        work, self.work, self._inputs = self.work, None, None
+        if work:
+            work.close()
+
+    def start(self, job: Job) -> Work[Draft]:
+        """Make a new world, with its photo as step 0."""
+        self.close()
+        self._inputs = self._in_background(self._db.blobs.get, f"{self._session.id}/scene")
+        yield
+        scene, prompt, started = self._inputs.result(), job.prompt or "", perf_counter()
+        world = self.world = self._models.engine.start(
+            Scene.from_bytes(scene) if scene else None,
+            model=self._session.model,
+            prompt=prompt,
+            **(job.settings.model_dump() if job.settings else {}),
+        )
+        self.at, timings = new_id(), {"start": perf_counter() - started}
+        step = Step(0, world.frame[None], world.pose[None], world.depth, prompt, timings)
+        camera, settings = world.setup.camera, world.setup.settings
+        setup = SetupRecord(camera, settings, world.setup.depth_source, self.at)
+        return replace(self._draft(None, None, step), setup=setup)
+
+    def rebuild(self, target: StepRecord) -> Work[None]:
+        """Replay up to `target`: from `at` if that is on the way, else from a snapshot."""
+        if self.at == target.id:
+            return
+        db, session = self._db, self._session
+        manifest = snapshots.snapshot_for(db, session, target)
+        line = lineage.steps_up_to(db, session, target, manifest.number)
+        ids = [step.id for step in line]
+        self.rebuilding, started = True, perf_counter()
+        try:
+            if self.at not in ids:
+                self.close()
+                self._inputs = self._in_background(snapshots.load_snapshot, db, session, manifest)
+                yield
+                self.world, self.at = self._models.engine.restore(self._inputs.result()), ids[0]
+            for step in line[ids.index(self.at) + 1 :]:
+                yield
+                yield from self._follow(step.id, step.poses, step.prompt)
+        finally:
+            self.rebuilding = False
+        self._models.record(session.model, {"restore": perf_counter() - started})
+
+    def step(
+        self, parent: StepRecord, act: Act, poses: Pose, prompt: str | None, ends_job: bool = False
+    ) -> Work[Draft]:
+        """Take a new step. The world must stand at `parent`."""
+        step = yield from self._follow(new_id(), poses, prompt)
+        pace = step.timings["model"] * self._session.fps / len(poses)
+        self._models.record_pace(self._session.model, pace)
+        return replace(self._draft(parent, act, step), ends_job=ends_job)
+
+    def export(self, job: Job, target: StepRecord) -> Work[Export]:
+        """A lossless frame, a depth map or the cloud. A `warm` job only brings the world there."""
+        step = self._recent.get((self._session.id, target.id))
+        if step is None and target.parent and 0 <= job.index < len(target.poses) - 1:
+            # A world holds only its last frame, so an earlier one needs its step to run again.
+            yield from self.rebuild(lineage.read_step(self._db, self._session, target.parent))
+            step = yield from self._follow(target.id, target.poses, target.prompt)
+        elif step is None or job.kind in ("warm", "cloud"):
+            yield from self.rebuild(target)
+        if job.kind == "warm":
+            return Export(None, self._inspection())
+        if job.kind == "cloud":
+            cloud = self.world.state.cloud
+            return Export(lambda: to_ply(*cloud.points()))
+        if job.kind == "depth":
+            return Export(partial(_npy, (step or self.world).depth))
+        return Export(partial(encode_png, step.frames[job.index] if step else self.world.frame))
+
+    def close(self) -> None:
+        if self.at:
+            self.at = None
+            self.world.close()
+            del self.world
+
+    def _clock(self) -> float:
+        """The seconds spent in `run`, which leave out the pauses in which other sessions ran."""
+        return self._spent + perf_counter() - self._resumed
+
+    def _follow(self, step_id: str, poses: Pose, prompt: str | None) -> Work[Step]:
+        started = self._clock()
+        step = yield from self.world.follow(poses, prompt)
+        step = replace(step, timings=step.timings | {"model": self._clock() - started})
+        self.at = step_id
+        self._recent.add(self._session.id, step_id, step)
+        return step
+
+    def _inspection(self) -> Inspection | None:
+        return self.world.inspect() if self.inspected_until > self._db.now() else None
+
+    def _draft(self, parent: StepRecord | None, act: Act | None, step: Step) -> Draft:
+        assert self.at
+        frames = parent.frames + len(step.frames) if parent else 0
+        every, map_frames = self.world.setup.spec.snapshot_every, MAP_EVERY_S * self._session.fps
+        since_milestone = step.number % (every * snapshots.MILESTONE_EVERY)
+        record = StepRecord(
+            id=self.at,
+            session=self._session.id,
+            parent=parent.id if parent else None,
+            act=act,
+            number=step.number,
+            frames=frames,
+            packed_poses=step.poses.astype("<f8").tobytes(),
+            prompt=step.prompt,
+            base=parent.base if parent and step.number % every else self.at,
+            milestone=parent.milestone if parent and since_milestone else self.at,
+            mapped=parent.mapped if parent and frames % map_frames >= len(step.frames) else self.at,
+            timings=step.timings,
+        )
+        snapshot = self.world.snapshot() if record.base == record.id else None
+        cloud = self.world.state.cloud if record.mapped == record.id else None
+        return Draft(record, step, snapshot, cloud, self._inspection())
+
+
+def _npy(depth: Depth) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, depth)
+    return buffer.getvalue()
