@@ -186,8 +186,7 @@ class Engine:
                 raise UnreadableSnapshot(
                     f"The snapshot has format {header['format']}; upgrade worldengine to open it."
                 )
-            view = parts.unpack(snapshot["view"])
-            cloud = Cloud.restore(parts.under("cloud", snapshot))
+            state = WorldState.restore(snapshot)
         except (KeyError, ValueError, SafetensorError) as error:
             raise UnreadableSnapshot(f"The snapshot is damaged: {error!r}.") from error
         loaded = self.load(header["model"])
@@ -199,13 +198,7 @@ class Engine:
         settings, camera = Settings(**header["settings"]), Camera(**header["camera"])
         return World(
             WorldSetup(loaded.spec, header["identity"], settings, camera, header["depth_source"]),
-            WorldState(
-                number=header["number"],
-                prompt=header["prompt"],
-                depth_scale=header["depth_scale"],
-                cloud=cloud,
-                **view,
-            ),
+            state,
             loaded.generator.restore(parts.under("rollout", snapshot), camera, settings),
             loaded.estimator,
         )

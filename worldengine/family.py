@@ -20,6 +20,7 @@ from worldengine.camera import Camera
 from worldengine.errors import CheckpointMismatch, InvalidInput, ModelUnavailable
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.files import Files
+from worldengine.runtime.lazy import Lazy, resolved
 from worldengine.runtime.probe import missing_gpu
 from worldengine.settings import Options, Settings
 from worldengine.snapshot import Snapshot
@@ -57,9 +58,13 @@ class StepInput:
     """`[T + 1, 4, 4]`: the current pose, then one for each new frame."""
     frame: Pixels
     """The picture at the current pose."""
-    depth: Depth
-    """Its depth, complete, as its source gave it: not aligned to the cloud."""
+    lazy_depth: Depth | Lazy[Depth]
     cloud: "Cloud"
+
+    @property
+    def depth(self) -> Depth:
+        """Of `frame`, complete, as its source gave it: not aligned to the cloud."""
+        return resolved(self.lazy_depth)
 
 
 @dataclass(frozen=True)

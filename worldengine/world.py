@@ -1,10 +1,8 @@
 """One world: where the walker stands, what has been seen, and how to take the next step."""
 
 import json
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
 from time import perf_counter
 from typing import Any, Self
 
@@ -16,11 +14,14 @@ from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.errors import InvalidInput, StepFailed
 from worldengine.family import ModelSpec, Rollout, StepInput, StepOutput, Work, finish
-from worldengine.geometry.cloud import Cloud, PendingCloud, Render
+from worldengine.geometry.cloud import Cloud
 from worldengine.geometry.depth.base import DepthSource
-from worldengine.geometry.fusion import align, remember
+from worldengine.geometry.keyframes import Fusion, Keyframe, scaled
 from worldengine.geometry.queries import stop_short
+from worldengine.runtime.lazy import Lazy, resolved
 from worldengine.settings import MAX_PROMPT_CHARACTERS, Settings
+
+Inspection = tuple[Pixels, tuple[Pixels, ...]]
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,15 @@ class Step:
     """`[T, H, W, 3]`, all new: the previous step's last frame is not repeated."""
     poses: Pose
     """`[T, 4, 4]`. To replay the step, give these to `World.follow` with `prompt`."""
-    depth: Depth
-    """Of the last frame."""
+    lazy_depth: Depth | Lazy[Depth]
     prompt: str
     timings: dict[str, float]
     """Seconds by stage."""
+
+    @property
+    def depth(self) -> Depth:
+        """Of the last frame. The first reader may wait for it."""
+        return resolved(self.lazy_depth)
 
 
 @dataclass(frozen=True)
@@ -59,14 +64,52 @@ class WorldState:
     prompt: str
     pose: Pose
     frame: Pixels
-    depth: Depth
+    lazy_depth: Depth | Lazy[Depth]
     """As its source gave it; times `depth_scale` it agrees with the cloud."""
-    depth_scale: float
+    depth_scale: float | Lazy[float]
     cloud: Cloud
+    keyframe: Keyframe | None = None
+    """`cloud` is this one's with `frame` fused in. None at the photo, or if the model keeps it."""
+
+    def snapshot(self, header: dict[str, Any]) -> parts.Snapshot:
+        """The newest view is stored unfused, so a snapshot does not wait for that."""
+        header = header | {
+            "number": self.number,
+            "prompt": self.prompt,
+            "depth_scale": resolved(self.depth_scale),
+        }
+        if keyframe := self.keyframe:
+            scale = resolved(keyframe.depth_scale)
+            header["keyframe"] = {"pose": keyframe.pose.tolist(), "depth_scale": scale}
+        return {
+            "world": json.dumps(header).encode(),
+            "view": parts.pack(pose=self.pose, frame=self.frame, depth=resolved(self.lazy_depth)),
+            **parts.nest("cloud", (keyframe or self).cloud.snapshot()),
+        }
+
+    @classmethod
+    def restore(cls, snapshot: Mapping[str, bytes]) -> Self:
+        header, view = json.loads(snapshot["world"]), parts.unpack(snapshot["view"])
+        pose, frame, depth, scale = (
+            view["pose"],
+            view["frame"],
+            view["depth"],
+            header["depth_scale"],
+        )
+        cloud, keyframe = Cloud.restore(parts.under("cloud", snapshot)), None
+        if stored := header.get("keyframe"):
+            keyframe = Keyframe(np.array(stored["pose"]), stored["depth_scale"], cloud)
+            fusion = Fusion(keyframe, pose, Camera(**header["camera"]))
+            cloud = fusion.cloud(frame, depth, scale)
+        return cls(header["number"], header["prompt"], pose, frame, depth, scale, cloud, keyframe)
 
 
 class World:
-    """Made by `Engine.start` or `Engine.restore`. A failed step leaves it as it was."""
+    """Made by `Engine.start` or `Engine.restore`. A failed step leaves it as it was.
+
+    A step returns with its frames. Their depth in metres and their fusion into the cloud follow
+    on other threads or when they are read, and are at most two keyframes behind.
+    """
 
     def __init__(
         self, setup: WorldSetup, state: WorldState, rollout: Rollout, estimator: DepthSource
@@ -77,7 +120,6 @@ class World:
         self._estimator = estimator
         self._guide: Pixels | None = None
         self._history: tuple[Pixels, ...] = ()
-        self._helper: ThreadPoolExecutor | None = None
 
     @property
     def pose(self) -> Pose:
@@ -89,7 +131,7 @@ class World:
 
     @property
     def depth(self) -> Depth:
-        return self.state.depth * np.float32(self.state.depth_scale)
+        return scaled(self.state.lazy_depth, self.state.depth_scale)()
 
     def step(self, action: ActionLike, prompt: str | None = None) -> Step:
         """Take one step. A new `prompt` holds from this step on."""
@@ -117,41 +159,55 @@ class World:
 
     def follow(self, poses: Pose, prompt: str | None = None) -> Work[Step]:
         """Take one step along exactly `poses`, pausing wherever other work may run."""
-        before = self.state
+        before, pose = self.state, poses[-1].copy()
         prompt = before.prompt if prompt is None else checked_prompt(prompt)
         path = np.concatenate([before.pose[None], poses])
-        known: Callable[[], Render] = partial(before.cloud.render, poses[-1], self.setup.camera)
-        if self._helper:  # the CPU draws what fusion will need while the GPU generates
-            known = self._helper.submit(known).result
+        keyframe = self._keyframe_for(pose)
+        fusion = Fusion(keyframe, pose, self.setup.camera)
+        if before.keyframe and self._reads_cloud:
+            fusion.known.start()
+        elif before.keyframe and keyframe is not before.keyframe:
+            keyframe.cloud.prefetch()
+
+        number = before.number + 1
         clip = yield from self._rollout.step(
-            StepInput(before.number + 1, prompt, path, before.frame, before.depth, before.cloud)
+            StepInput(number, prompt, path, before.frame, before.lazy_depth, before.cloud)
         )
         started = perf_counter()
-        depth = self._depth_of(clip)
+        frame = clip.frames[-1].copy()
+        depth = self._depth_of(frame, clip)
         estimated = perf_counter()
-        after = replace(
-            before,
-            number=before.number + 1,
-            prompt=prompt,
-            pose=poses[-1].copy(),
-            frame=clip.frames[-1].copy(),
-            depth=depth,
+        scale = 1.0 if clip.depth is not None or clip.cloud is not None else fusion.scale(depth)
+        cloud = clip.cloud or fusion.cloud(frame, depth, scale)
+        after = WorldState(
+            number, prompt, pose, frame, depth, scale, cloud, None if clip.cloud else keyframe
         )
-        # On a GPU the accept only queues work, which then runs beside what follows.
         clip.accept()
-        self.state = self._remembered(after, clip, known)
-        self._guide, self._history = clip.guide, clip.history
+        self.state, self._guide, self._history = after, clip.guide, clip.history
+        if after.keyframe and self._reads_cloud:
+            cloud.prefetch()
         timings = {"depth": estimated - started, "remember": perf_counter() - estimated}
-        return Step(after.number, clip.frames, poses, self.depth, prompt, clip.timings | timings)
+        return Step(
+            number, clip.frames, poses, scaled(depth, scale), prompt, clip.timings | timings
+        )
 
-    def inspect(self) -> tuple[Pixels, tuple[Pixels, ...]]:
+    def inspect(self) -> Inspection:
         """The last step's guide (else the cloud from here) and the history frames it retrieved."""
-        if self._guide is not None:
-            return self._guide, self._history
-        return self.state.cloud.render(self.pose, self.setup.camera).on_grey(), self._history
+        return self.lazy_inspection()()
+
+    def lazy_inspection(self) -> Lazy[Inspection]:
+        """`inspect` as of now, for another thread to finish."""
+        state, camera, guide, history = self.state, self.setup.camera, self._guide, self._history
+        if guide is not None:
+            return Lazy(lambda: (guide, history))
+        return Lazy(lambda: (state.cloud.render(state.pose, camera).on_grey(), history))
 
     def snapshot(self) -> parts.Snapshot:
         """Everything that `Engine.restore` needs."""
+        return self.lazy_snapshot()()
+
+    def lazy_snapshot(self) -> Lazy[parts.Snapshot]:
+        """`snapshot` as of now, for another thread to finish."""
         setup, state = self.setup, self.state
         header: dict[str, Any] = {
             "format": parts.FORMAT,
@@ -160,21 +216,13 @@ class World:
             "settings": setup.settings.model_dump(),
             "camera": asdict(setup.camera),
             "depth_source": setup.depth_source,
-            "number": state.number,
-            "prompt": state.prompt,
-            "depth_scale": state.depth_scale,
         }
-        return {
-            "world": json.dumps(header).encode(),
-            "view": parts.pack(pose=state.pose, frame=state.frame, depth=state.depth),
-            **parts.nest("cloud", state.cloud.snapshot()),
-            **parts.nest("rollout", self._rollout.snapshot()),
-        }
+        rollout = parts.nest("rollout", self._rollout.snapshot())
+        return Lazy(lambda: state.snapshot(header) | rollout)
 
     def close(self) -> None:
         """Give the GPU slot back."""
         self._rollout.close()
-        self._helper = None
 
     def __enter__(self) -> Self:
         return self
@@ -182,28 +230,28 @@ class World:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _depth_of(self, clip: StepOutput) -> Depth:
-        depth = clip.depth
+    @property
+    def _reads_cloud(self) -> bool:
+        """Whether steps depend on the cloud. If they do, every view is a keyframe."""
+        settings = self.setup.settings
+        return bool(settings.memory or settings.collision or settings.text_on_unseen)
+
+    def _keyframe_for(self, pose: Pose) -> Keyframe:
+        """The keyframe that the view from `pose` is to be fused into."""
+        state = self.state
+        if last := state.keyframe:
+            if not self._reads_cloud and last.reaches(pose, self.setup.camera):
+                return last
+            last.cloud.wait()  # so that a fast generator cannot pile up unfused views
+        return Keyframe(state.pose, state.depth_scale, state.cloud)
+
+    def _depth_of(self, frame: Pixels, clip: StepOutput) -> Depth | Lazy[Depth]:
+        depth: Depth | Lazy[Depth] | None = clip.depth
         if depth is None:
-            depth = self._estimator.estimate(clip.frames[-1], self.setup.camera).depth
-        if not np.isfinite(depth).all():
+            depth = self._estimator.estimate(frame, self.setup.camera).lazy_depth
+        if not isinstance(depth, Lazy) and not np.isfinite(depth).all():
             raise StepFailed("The step's depth holds NaN. The world is unchanged; try again.")
         return depth
-
-    def _remembered(
-        self, state: WorldState, clip: StepOutput, draw_known: Callable[[], Render]
-    ) -> WorldState:
-        if clip.cloud is not None:
-            return replace(state, depth_scale=1.0, cloud=clip.cloud)
-        self._helper = self._helper or ThreadPoolExecutor(1, "cloud")
-        camera, known = self.setup.camera, draw_known()
-        scale = 1.0 if clip.depth is not None else align(state.depth, known, state.depth_scale)
-        depth = state.depth * np.float32(scale)
-        # Unless the next step generates from the cloud, it need not wait for this.
-        fusing = self._helper.submit(
-            lambda: remember(state.cloud, state.frame, depth, state.pose, camera, known).patches
-        )
-        return replace(state, depth_scale=scale, cloud=PendingCloud(fusing))
 
 
 def checked_prompt(prompt: str) -> str:

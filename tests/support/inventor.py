@@ -32,8 +32,8 @@ class Inventor(Rollout):
         random = np.random.default_rng([self.settings.seed, request.number])
         blobs = Image.fromarray(random.integers(256, size=(9, 16, 3), dtype=np.uint8))
         invented = np.asarray(blobs.resize((camera.width, camera.height), Image.Resampling.BICUBIC))
-        renders = [cloud.render(pose, camera) for pose in request.poses[1:]]
-        frames = np.stack([np.where(r.seen[..., None], r.colour, invented) for r in renders])
+        renders = cloud.renders(request.poses[1:], camera)
+        frames = np.stack([render.over(invented) for render in renders])
         depth = np.where(renders[-1].seen, renders[-1].depth, np.float32(random.uniform(10, 14)))
         return StepOutput(frames, depth=depth)
 

@@ -50,7 +50,7 @@ class Canvas(NamedTuple):
 
     def rows(self, top: int, bottom: int) -> "Canvas":
         """A view of some rows, which one thread can draw into while another has the rest."""
-        return self._make(buffer[top:bottom] for buffer in self)
+        return Canvas._make(buffer[top:bottom] for buffer in self)
 
 
 @kernel

@@ -1,9 +1,8 @@
 """A world's point cloud: immutable, so a failed step or a fork needs no copy."""
 
-from collections.abc import Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -50,12 +49,16 @@ class Render:
     def blank(self) -> Mask:
         return self.canvas.owner < 0
 
+    def over(self, background: Pixels) -> Pixels:
+        """What was seen, and `background` elsewhere."""
+        picture = background.copy()
+        # As items of three bytes: ten times as fast as broadcasting the mask over the channels.
+        np.copyto(picture.view("V3")[..., 0], self.colour.view("V3")[..., 0], where=self.seen)
+        return picture
+
     def on_grey(self) -> Pixels:
         """As the released weights expect a guide: mid-grey where nothing was seen."""
-        guide = np.full_like(self.colour, 127)
-        # As items of three bytes: ten times as fast as broadcasting the mask over the channels.
-        np.copyto(guide.view("V3")[..., 0], self.colour.view("V3")[..., 0], where=self.seen)
-        return guide
+        return self.over(np.full_like(self.colour, 127))
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,19 @@ class Cloud:
         close_cracks(canvas)
         return Render(canvas)
 
+    def renders(self, poses: Pose, camera: Camera, coloured: bool = True) -> list[Render]:
+        """A render from each pose, on all cores."""
+        views = [Lazy(partial(self.render, p, camera, coloured=coloured)).start() for p in poses]
+        return [view() for view in views]
+
+    def prefetch(self) -> None:
+        """Get ready to be drawn, on another thread."""
+        Lazy(lambda: [patch.mesh for patch in self.patches]).start()
+
+    def wait(self) -> None:
+        """Return once the cloud has been made."""
+        _ = self.patches
+
     def plus(self, patch: Patch) -> "Cloud":
         """Over the bound, what was seen furthest from here is forgotten; never the photo."""
         if not len(patch):
@@ -125,12 +141,12 @@ class Cloud:
         return cls(tuple(Patch.restore(under(str(i), parts)) for i in range(max(count, 1))))
 
 
-class PendingCloud(Cloud):
-    """A cloud that another thread is still making. Whoever reads it waits."""
+class LazyCloud(Cloud):
+    """A cloud that may not have been made yet. Whoever reads it waits."""
 
-    def __init__(self, making: Future[tuple[Patch, ...]]) -> None:
-        self._making = making
+    def __init__(self, make: Callable[[], Cloud]) -> None:
+        self._made = Lazy(lambda: make().patches)
 
     @property
     def patches(self) -> tuple[Patch, ...]:
-        return self._making.result()
+        return self._made()

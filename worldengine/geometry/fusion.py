@@ -9,6 +9,7 @@ from worldengine.arrays import Depth, Mask, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.geometry.cloud import Cloud, Render
 from worldengine.geometry.patch import Patch
+from worldengine.geometry.raster import EDGE_RATIO
 
 RELIABLE_M = 60.0
 """Estimated depth beyond this says little more than 'far'."""
@@ -36,10 +37,11 @@ def remember(
     # The nearest depth around each pixel, so that an edge which is a little off drops nothing.
     clear_to = np.minimum(_spread(depth, np.minimum) / SEEN_THROUGH, RELIABLE_M)
     doubted = known.seen & (known.depth < clear_to)
-    if doubted.mean() > _NOTICEABLE:
+    unseen = ~known.seen
+    if np.count_nonzero(doubted) > _NOTICEABLE * doubted.size:
         cloud = forget(cloud, clear_to, pose, camera, known.canvas.owner[doubted])
-        known = cloud.render(pose, camera, coloured=False)
-    return add_unseen(cloud, image, depth, pose, camera, ~known.seen)
+        unseen |= doubted
+    return add_unseen(cloud, image, _continuous_with(unseen, depth), pose, camera, unseen)
 
 
 def forget(
@@ -56,16 +58,27 @@ def add_unseen(
     cloud: Cloud, image: Pixels, depth: Depth, pose: Pose, camera: Camera, unseen: Mask
 ) -> Cloud:
     """Add the unseen pixels, with a margin that tucks under what is there and leaves no crack."""
-    if unseen.mean() < _NOTICEABLE:
+    if np.count_nonzero(unseen) < _NOTICEABLE * unseen.size:
         return cloud
     return cloud.plus(Patch.cut(image, depth, pose, camera, _spread(unseen, np.maximum)))
 
 
+def _continuous_with(region: Mask, depth: Depth) -> Depth:
+    """`depth` in `region`, and around it only where the same surface goes on.
+
+    A margin across an edge would be a sliver of another surface, slow to draw and hidden anyway.
+    """
+    nearest = _spread(np.where(region, depth, np.float32(np.inf)), np.minimum)
+    furthest = _spread(depth * region, np.maximum)
+    continuous = (depth > nearest / EDGE_RATIO) & (depth < furthest * EDGE_RATIO)
+    return np.where(continuous, depth, np.float32(0))
+
+
 def _spread(values_HW: NDArray[Scalar], combine: np.ufunc) -> NDArray[Scalar]:
-    """`combine` each pixel with those up to three away, along rows and then along columns."""
-    spread = values_HW.copy()
-    for view in (spread, spread.T):
-        for shift in (1, 2):
-            combine(view[shift:], view[:-shift], out=view[shift:])
-            combine(view[:-shift], view[shift:], out=view[:-shift])
+    """`combine` each pixel with those up to three away, along columns and then along rows."""
+    spread = np.pad(values_HW, 3, "edge")
+    for shift in (1, 2, 3):
+        spread = combine(spread[shift:], spread[:-shift])
+    for shift in (1, 2, 3):
+        spread = combine(spread[:, shift:], spread[:, :-shift])
     return spread

@@ -39,7 +39,9 @@ class Patch:
         size = TILE + 1
         inverse = sliding_window_view(np.pad(inverse_HW, padding, "edge"), (size, size))
         colour = sliding_window_view(np.pad(image, [*padding, (0, 0)], "edge"), (size, size, 3))
-        rows, columns = np.nonzero(inverse[::TILE, ::TILE, 1:-1, 1:-1].any((2, 3)))
+        inner = np.pad(wanted, [(0, -side % TILE) for side in depth.shape], "edge")
+        inner = inner.reshape(len(inner) // TILE, TILE, -1, TILE)[:, 1:, :, 1:]
+        rows, columns = np.nonzero(inner.max(1).max(-1))
         y, x = rows * TILE, columns * TILE
         return cls(
             pose.copy(),
@@ -118,10 +120,14 @@ class Patch:
 
 def warps(patches: Sequence[Patch], pose: Pose, camera: Camera) -> NDArray[np.float64]:
     """`[N, 5, 4]`: how the rasteriser takes each patch to a view. It counts from pixel centres."""
-    K_N33 = np.stack([camera.matrix, *(patch.camera.matrix for patch in patches)])
+    K_N33 = np.tile(np.eye(3), (len(patches) + 1, 1, 1))
+    K_N33[:, [0, 1, 0, 1], [0, 1, 2, 2]] = [
+        camera.intrinsics,
+        *(p.camera.intrinsics for p in patches),
+    ]
     K_N33[:, :2, 2] -= 0.5
     K_new, K_old = K_N33[0], K_N33[1:]
-    T_new_old = invert(pose) @ np.stack([patch.pose for patch in patches])
+    T_new_old = invert(pose) @ np.array([patch.pose for patch in patches])
     R, t = T_new_old[:, :3, :3], T_new_old[:, :3, 3:]
     warps_N54 = np.empty((len(patches), 5, 4))
     warps_N54[:, :3, :3], warps_N54[:, :3, 3:] = K_new @ R @ np.linalg.inv(K_old), K_new @ t

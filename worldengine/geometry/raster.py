@@ -13,7 +13,7 @@ TILE = 16
 
 _NODES = 85  # of a tile's quadtree, sides 16 to 2; the children of node n are 4n + 1 ... 4n + 4
 _EMPTY, _TORN = -1.0, 1e9
-_EDGE_RATIO = 1.04
+EDGE_RATIO = 1.04
 """Neighbouring points whose depths differ by more than this may lie on different things."""
 _AHEAD = 0.02
 """The least share of its old depth at which a point is drawn."""
@@ -47,8 +47,12 @@ def measure_tiles(w_NSS: Depth) -> tuple[Depth, Depth]:
     ranges = np.zeros((len(w_NSS), 2), np.float32)
     errors = np.zeros((len(w_NSS), _NODES), np.float32)
     for tile, w in enumerate(w_NSS):
-        nearest = w.max()
-        ranges[tile, 0], ranges[tile, 1] = np.where(w > 0, w, nearest).min(), nearest
+        furthest, nearest = np.float32(np.inf), np.float32(0)
+        for v in range(TILE + 1):
+            for u in range(TILE + 1):
+                furthest = min(furthest, w[v, u] if w[v, u] else np.float32(np.inf))
+                nearest = max(nearest, w[v, u])
+        ranges[tile, 0], ranges[tile, 1] = min(furthest, nearest), nearest
         for node in range(_NODES - 1, -1, -1):
             x, y, side = _square(node)
             half = side // 2
@@ -66,8 +70,9 @@ def measure_tiles(w_NSS: Depth) -> tuple[Depth, Depth]:
                 torn = min(a, b, c, d, top, left, centre, right, bottom) == 0
                 errors[tile, node] = _EMPTY if centre == 0 else _TORN if torn else error
             else:
-                children = errors[tile, 4 * node + 1 : 4 * node + 5]
-                worst, torn = children.max(), children.min() < 0
+                row, first = errors[tile], 4 * node + 1
+                children = row[first], row[first + 1], row[first + 2], row[first + 3]
+                worst, torn = max(children), min(children) < 0
                 errors[tile, node] = _EMPTY if worst < 0 else _TORN if torn else error + worst
     return ranges, errors
 
@@ -108,7 +113,7 @@ def draw_patch(
             if min(old) == 0:
                 depth = _push_children(stack, depth, node) if side > 1 else depth
                 continue
-            edge = side == 1 and max(old) > min(old) * _EDGE_RATIO
+            edge = side == 1 and max(old) > min(old) * EDGE_RATIO
             # When the near side of an edge passes the camera, the gap behind it is still in view.
             limit = _nearest_ahead(warp_54, x0 + x, y0 + y) if edge else np.inf
             limit = max(limit, min(old))
@@ -121,7 +126,7 @@ def draw_patch(
             extent_px = max(abs(a[X] - d[X]), abs(a[Y] - d[Y]), abs(b[X] - c[X]), abs(b[Y] - c[Y]))
             strays = error * max(baseline_m, 0.1) * focal_px * q * max(q, 1.0) > _STRAY_PX
             if side > 1 and (not usable or (strays and extent_px > 1.5)):
-                if q > 0 or error > min(old) * (_EDGE_RATIO - 1):
+                if q > 0 or error > min(old) * (EDGE_RATIO - 1):
                     depth = _push_children(stack, depth, node)
                 continue
             gap = edge and extent_px > 1 + 2 * min(a[Q], b[Q], c[Q], d[Q]) * warp_54[4, 3]

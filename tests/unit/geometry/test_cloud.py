@@ -1,7 +1,6 @@
 import time
 from dataclasses import replace
 from functools import cache
-from threading import Event
 
 import numpy as np
 import psutil
@@ -40,6 +39,13 @@ def test_only_unseen_surface_is_added():
     grown = after(cloud, wall(200), make_pose((1, 0, 0)))
     added = grown.patches[1].points()[0]
     assert added[:, 0].min() == pytest.approx(cloud.points()[0][:, 0].max(), abs=0.12)
+
+
+def test_no_sliver_of_another_surface_is_added():
+    image, depth = wall(200)
+    depth[:, 381:] = 9
+    added = after(Cloud.of_photo(*wall(10), CAMERA), (image, depth), make_pose((0.95, 0, 0)))
+    assert added.patches[1].points()[0][:, 2] == pytest.approx(9)
 
 
 def test_the_photo_outranks_generated_views():
@@ -114,22 +120,6 @@ def test_points_lie_where_they_were_seen_and_export():
     assert len(body) == 15 * 416 * 240
 
 
-def test_a_step_does_not_wait_for_its_fusion_but_a_reader_of_the_cloud_does(monkeypatch):
-    allowed, fused = Event(), Event()
-
-    def held_back(*view):
-        assert allowed.wait(30)
-        fused.set()
-        return remember(*view)
-
-    monkeypatch.setattr("worldengine.world.remember", held_back)
-    world = sample_world("street", INVENTOR)
-    world.step({"turn": [40, 0]})
-    assert not fused.is_set()
-    allowed.set()
-    assert len(world.state.cloud.patches) == 2
-
-
 @cache
 def room_from(position, yaw_deg):
     return photograph(3, CAMERA.resized(208, 120), make_pose(position, yaw_deg), kind="room")
@@ -155,7 +145,7 @@ def test_depth_of_wandering_scale_fuses_to_the_true_surface():
     views = [room_from(*place) for place in path]
     start = engine(INVENTOR, size=(208, 128)).start(views[0][0])
     camera = CAMERA.resized(208, 120)
-    state = replace(start.state, depth=views[0][1], cloud=Cloud.of_photo(*views[0], camera))
+    state = replace(start.state, lazy_depth=views[0][1], cloud=Cloud.of_photo(*views[0], camera))
     source = WrongScale(views[1:])
     world = World(replace(start.setup, camera=camera), state, source, source)
     for place in path[1:]:

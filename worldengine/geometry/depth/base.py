@@ -7,6 +7,7 @@ import numpy as np
 
 from worldengine.arrays import Depth, Pixels
 from worldengine.camera import Camera
+from worldengine.runtime.lazy import Lazy, resolved
 
 NEAR_M = 1e-4
 FAR_M = 1e4
@@ -17,10 +18,14 @@ EYE_HEIGHT_M = 1.6
 
 @dataclass(frozen=True)
 class Estimate:
-    depth: Depth
-    """Complete, and for the camera that was given."""
+    lazy_depth: Depth | Lazy[Depth]
+    """Complete and finite, for the camera that was given. Only what cannot fail is left lazy."""
     focal_px: float | None = None
     """The source's own opinion of the focal length, if it has one."""
+
+    @property
+    def depth(self) -> Depth:
+        return resolved(self.lazy_depth)
 
     def refocused(self, given: Camera, focal_px: float) -> Depth:
         """A thing of known size and picture height is further off through a longer lens."""

@@ -6,9 +6,10 @@ The parts are planes that meet, so straight lines stay straight and no gaps open
 import numpy as np
 from PIL import Image
 
-from worldengine.arrays import Floats, Pixels
+from worldengine.arrays import Depth, Floats, Pixels
 from worldengine.camera import Camera
 from worldengine.geometry.depth.base import EYE_HEIGHT_M, Estimate
+from worldengine.runtime.lazy import Lazy
 
 FAR_WALL_M = 30.0
 SKY_M = 120.0
@@ -22,26 +23,30 @@ class LayoutDepth:
     name = "layout"
 
     def estimate(self, image: Pixels, camera: Camera) -> Estimate:
-        rows = np.clip(_ANALYSIS_WIDTH * camera.height // camera.width, 16, 2 * _ANALYSIS_WIDTH)
-        small = camera.resized(_ANALYSIS_WIDTH, int(rows))
-        rgb = np.asarray(Image.fromarray(image).resize((small.width, small.height)), np.float32)
-        edges = _Edges(rgb, small)
-        x0, y0 = edges.vanishing_point()
-        walls = {side: edges.wall_distance_m(x0, y0, side) for side in (-1, 1)}
-        slopes_H = small.rays()[:, 0, 1]
-        if not any(walls.values()):
-            y0 = slopes_H[_ground_row(rgb)] - EYE_HEIGHT_M / FAR_WALL_M
-        x, y, _ = np.moveaxis(camera.rays(), -1, 0)
+        return Estimate(Lazy(lambda: _depth(image, camera)))
 
-        # Keys walk along the photo's axis, which must not lead into the ground.
-        inverse_HW = np.maximum((y - max(y0, 0)) / EYE_HEIGHT_M, 1 / FAR_WALL_M)
-        if (sky_rows := _sky_rows(rgb)) > small.height // 8:
-            lean = (y - y[0]) / (slopes_H[sky_rows] - y[0])
-            inverse_HW *= lean.clip(FAR_WALL_M / SKY_M, 1)
-        for side, distance_m in walls.items():
-            if distance_m:
-                inverse_HW = np.maximum(inverse_HW, side * (x - x0) / distance_m)
-        return Estimate((1 / inverse_HW).astype(np.float32))
+
+def _depth(image: Pixels, camera: Camera) -> Depth:
+    rows = np.clip(_ANALYSIS_WIDTH * camera.height // camera.width, 16, 2 * _ANALYSIS_WIDTH)
+    small = camera.resized(_ANALYSIS_WIDTH, int(rows))
+    rgb = np.asarray(Image.fromarray(image).resize((small.width, small.height)), np.float32)
+    edges = _Edges(rgb, small)
+    x0, y0 = edges.vanishing_point()
+    walls = {side: edges.wall_distance_m(x0, y0, side) for side in (-1, 1)}
+    slopes_H = small.rays()[:, 0, 1]
+    if not any(walls.values()):
+        y0 = slopes_H[_ground_row(rgb)] - EYE_HEIGHT_M / FAR_WALL_M
+    x, y, _ = np.moveaxis(camera.rays(), -1, 0)
+
+    # Keys walk along the photo's axis, which must not lead into the ground.
+    inverse_HW = np.maximum((y - max(y0, 0)) / EYE_HEIGHT_M, 1 / FAR_WALL_M)
+    if (sky_rows := _sky_rows(rgb)) > small.height // 8:
+        lean = (y - y[0]) / (slopes_H[sky_rows] - y[0])
+        inverse_HW *= lean.clip(FAR_WALL_M / SKY_M, 1)
+    for side, distance_m in walls.items():
+        if distance_m:
+            inverse_HW = np.maximum(inverse_HW, side * (x - x0) / distance_m)
+    return np.asarray(1 / inverse_HW, np.float32)
 
 
 def _ground_row(rgb_HW3: Floats) -> int:

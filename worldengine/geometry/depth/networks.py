@@ -16,6 +16,7 @@ from worldengine.geometry.depth.base import FAR_M, NEAR_M, DepthSource, Estimate
 from worldengine.geometry.depth.metric import to_metres
 from worldengine.runtime.accelerator import Accelerator, open_accelerator
 from worldengine.runtime.context import Runtime
+from worldengine.runtime.lazy import Lazy
 from worldengine.runtime.progress import reporting
 
 
@@ -62,7 +63,7 @@ class DepthAnything:
             image_13HW = interpolate(image_13HW, size, mode="bicubic", antialias=True)
             output = self._model(((image_13HW - self._mean) / self._std).to(self._model.dtype))
             disparity_HW = _at_size(output.predicted_depth, camera)
-        return Estimate(to_metres(disparity_HW, camera))
+        return Estimate(Lazy(lambda: to_metres(disparity_HW, camera)))
 
 
 def load(folder: Path, runtime: Runtime) -> DepthSource:

@@ -18,12 +18,12 @@ PULL = 0.5
 
 def guide_frames(cloud: Cloud, camera: Camera, poses: Pose, frame: Pixels) -> Pixels:
     """The cloud along a path, opening with `frame` as the released guide does."""
-    return np.stack([frame, *(cloud.render(pose, camera).on_grey() for pose in poses[1:])])
+    return np.stack([frame, *(view.on_grey() for view in cloud.renders(poses[1:], camera))])
 
 
 def unseen_share(cloud: Cloud, camera: Camera, poses: Pose, side_px: int) -> Floats:
     """For each pose, row and column of patches, the share of its pixels that was never seen."""
-    seen_FHW = np.stack([cloud.render(pose, camera).seen for pose in poses])
+    seen_FHW = np.stack([view.seen for view in cloud.renders(poses, camera, coloured=False)])
     patches = seen_FHW.reshape(len(poses), -1, side_px, camera.width // side_px, side_px)
     share_L: Floats = 1 - patches.mean((2, 4), dtype=np.float32).ravel()
     return share_L
@@ -49,7 +49,7 @@ class Pull:
         device: torch.device,
     ):
         frames, stride, side_px = config.block_frames, config.frame_stride, config.pixel_stride
-        views = [cloud.render(pose, camera) for pose in poses]
+        views = cloud.renders(poses, camera)
         video = to_video(np.stack([view.on_grey() for view in views]), device)
         self._target_BCFHW = codec.encode(video)[:, :, -frames:]
         # A latent cell counts if all its pixels, and its neighbours', were seen in all its frames.
