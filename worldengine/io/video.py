@@ -17,9 +17,9 @@ from worldengine.arrays import Pixels
 from worldengine.errors import InvalidInput
 
 _CRF = 23
-# Threads share each frame as slices, so none is held back. Their number is fixed, since the bytes
-# depend on it.
-_X264 = {"preset": "superfast", "tune": "zerolatency", "threads": "4", "thread_type": "slice"}
+# A step is encoded whole, so threads that each take a frame delay nothing. Their number is fixed,
+# since the bytes may depend on it.
+_X264 = {"preset": "superfast", "tune": "zerolatency", "threads": "4", "thread_type": "frame"}
 _FRAGMENTED = {"movflags": "empty_moov+default_base_moof+frag_custom+skip_trailer"}
 _SEEKABLE = {"movflags": "faststart"}
 

@@ -34,8 +34,9 @@ def test_a_failed_walk_leaves_the_old_file(tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-def test_four_threads_share_each_frame_and_give_the_same_bytes_every_time():
+def test_four_threads_encode_a_step_and_give_the_same_bytes_every_time():
     frames = np.random.default_rng(0).integers(256, size=(3, 480, 64, 3), dtype=np.uint8)
     segment = encode_segment(frames, 16)
-    assert b" sliced_threads=1 slices=4 " in segment.fragment
+    assert b" threads=4 lookahead_threads=1 sliced_threads=0 " in segment.fragment
+    assert len(read_mp4(segment.init + segment.fragment)) == 3
     assert encode_segment(frames, 16) == segment
