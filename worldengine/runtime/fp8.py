@@ -7,8 +7,7 @@ _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
 
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
-    rows = rows.float()
-    scale = rows.abs().amax(1, keepdim=True).clamp_min(1e-12) / _LARGEST
+    scale = rows.abs().amax(1, keepdim=True).float().clamp_min(1e-12) / _LARGEST
     return (rows / scale).clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn), scale
 
 
@@ -20,7 +19,7 @@ class Fp8Linear(nn.Module):
         self.bias = nn.Buffer(linear.bias.detach().bfloat16())
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, scale = quantise(x.flatten(0, -2))
+        rows, scale = quantise(x.flatten(0, -2).to(self.dtype))
         y = torch._scaled_mm(
             rows,
             self.weight.T,

@@ -85,7 +85,7 @@ def test_whole_graphs_compile_at_load_and_never_again(model, reference, fresh_co
 
     assert psnr(compiled_worlds(model, backend), reference[model]) > 60
     # Four for each of the VAE's widths; the rest do not grow with the blocks or the cache.
-    assert len(graphs) == {CHUNK: 12 + 7, CAUSAL: 12 + 3}[model]
+    assert len(graphs) == {CHUNK: 12 + 10, CAUSAL: 12 + 4}[model]
 
 
 @pytest.mark.soak
@@ -220,8 +220,8 @@ def test_a_full_size_block_keeps_to_one_device_and_to_its_counted_work(shallow, 
         assert ledger.live - held < 1e6
         flops, held = ledger.flops, ledger.live
         world.rollout.close()
-        state = held - ledger.live - model.kv_cache.past_bytes
-        assert model.world_bytes >= held - ledger.live
+        state = held - ledger.live  # a lone world's past is in the window
+        assert model.world_bytes >= state + model.kv_cache.past_bytes
     assert 0.95 < state / (2 * 832 * 480 * model.encoders.codec.state_per_pixel) < 1.05
     expected = 5 * work.pass_flops(model.dit.config, 4680, 14040) + 3 * work.decode_flops(model)
     assert flops == pytest.approx(expected, rel=0.02)

@@ -1,10 +1,10 @@
 """Text and picture as exclusive sources (section 2.3). Shapes: B batch, L tokens, D width."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from worldengine.models.wan.block import Context, CrossAttention
+from worldengine.models.wan.block import Answers, Context, CrossAttention
+from worldengine.models.wan.layers import attend_with_bias
 
 
 class JointCrossAttention(CrossAttention):
@@ -17,13 +17,9 @@ class JointCrossAttention(CrossAttention):
     def __init__(self, dim: int, heads: int, eps: float):
         super().__init__(dim, heads, eps, image=False)
 
-    def forward(self, tokens_BLD: Tensor, context: Context, weight_BLS: Tensor | None) -> Tensor:
-        key, value = (x.transpose(1, 2) for x in context.text)
-        query = self.split(self.norm_q(self.q(tokens_BLD))).type_as(value).transpose(1, 2)
-        bias = None if weight_BLS is None else weight_BLS.log()[:, None].type_as(value)
-        result = F.scaled_dot_product_attention(query, key, value, bias)
-        projected: Tensor = self.o(result.transpose(1, 2).flatten(2))
-        return projected
+    def look(self, query_BLNE: Tensor, context: Context, weight_BLS: Tensor | None) -> Answers:
+        bias = None if weight_BLS is None else weight_BLS.log()[:, None].type_as(query_BLNE)
+        return Answers(attend_with_bias(query_BLNE, *context.text, bias))
 
 
 def source_weights(seen_BL: Tensor, scenery: int, actions: int, picture: int) -> Tensor:

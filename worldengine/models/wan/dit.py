@@ -15,8 +15,16 @@ from torch import Tensor, nn
 
 from worldengine.arrays import Pose
 from worldengine.camera import Camera
-from worldengine.models.wan.block import Attend, Block, Context
-from worldengine.models.wan.layers import LayerNorm, Linear, attend, modulate, rotary, sinusoid
+from worldengine.models.wan.block import Attend, Block, Context, slots_of
+from worldengine.models.wan.layers import (
+    LayerNorm,
+    Linear,
+    attend,
+    modulate,
+    repeated_key_bias,
+    rotary,
+    sinusoid,
+)
 
 
 @dataclass(frozen=True)
@@ -137,12 +145,19 @@ class DiT(nn.Module):
         self.plugin = plugin
 
     def read(self, texts: Sequence[Tensor], image_BLC: Tensor | None) -> tuple[Context, ...]:
-        """Each block's context, from unpadded prompts `[tokens, C]` and picture features."""
-        # The weights were trained attending to the padding, so it has no mask.
-        padded = [F.pad(text, (0, 0, 0, self.config.text_len - len(text))) for text in texts]
+        """Each block's context, from unpadded prompts `[tokens, C]` and picture features.
+
+        The weights were trained attending to the padding, whose keys are all equal. Short prompts
+        are padded to a quarter of the length, and the last key stands for the rest. There are only
+        these two lengths, because each needs its own attention plans and graphs.
+        """
+        whole = self.config.text_len
+        keys = whole // 4 if max(map(len, texts)) < whole // 4 else whole
+        padded = [F.pad(text, (0, 0, 0, keys - len(text))) for text in texts]
         text_BLD = self.text_embedding(torch.stack(padded))
+        bias = repeated_key_bias(keys, whole - keys + 1, text_BLD) if keys < whole else None
         image_BLD = None if image_BLC is None else self.img_emb["proj"](image_BLC)
-        return tuple(block.cross_attn.read(text_BLD, image_BLD) for block in self.blocks)
+        return tuple(block.cross_attn.read(text_BLD, image_BLD, bias) for block in self.blocks)
 
     def condition(
         self,
@@ -244,7 +259,9 @@ class DiT(nn.Module):
                 given.text_weight_BL1,
             )
         tokens_BLD = self.plugged(last, tokens_BLD, given)
-        return self.blocks[last].project(tokens_BLD, time_B6D, given.rotary)[1:]
+        return self.blocks[last].project(
+            tokens_BLD, time_B6D, given.rotary, slots_of(attention[last])
+        )[1:]
 
     def heads_held(self, tokens: int) -> int:
         """How many heads' keys reach `attention` here, in a pass over so many tokens."""

@@ -18,6 +18,32 @@ class Linear(nn.Linear):
         return super().forward(input.to(self.weight.dtype))
 
 
+def side_by_side(*parts: nn.Linear) -> Linear:
+    """One layer that gives the parts' outputs, joined."""
+    whole = Linear(parts[0].in_features, sum(part.out_features for part in parts), device="meta")
+    joined = {name: torch.cat([getattr(p, name) for p in parts]) for name in ("weight", "bias")}
+    whole.load_state_dict(joined, assign=True)
+    return whole.requires_grad_(False)
+
+
+class FeedForward(nn.Sequential):
+    def __init__(self, dim: int, hidden_dim: int):
+        super().__init__(Linear(dim, hidden_dim), nn.GELU("tanh"), Linear(hidden_dim, dim))
+
+    def forward(self, input: Tensor) -> Tensor:
+        widen, gelu, narrow = self
+        # cuBLAS applies this GELU as it writes the product. The operator has no gradient, and on a
+        # CPU it is another GELU, so only compiled GPU code uses it.
+        if torch.compiler.is_compiling() and not input.is_cpu and isinstance(widen, Linear):
+            rows = input.flatten(0, -2).type_as(widen.weight)
+            hidden = torch._addmm_activation(widen.bias, rows, widen.weight.T, use_gelu=True)
+            hidden = hidden.view(*input.shape[:-1], -1)
+        else:
+            hidden = gelu(widen(input))
+        output: Tensor = narrow(hidden)
+        return output
+
+
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         gain, bias = self.weight.float(), self.bias.float()
@@ -35,8 +61,26 @@ def modulate(tokens_BLD: Tensor, shift_B1D: Tensor, scale_B1D: Tensor, eps: floa
 
 def attend(query_BLNE: Tensor, key_BLNE: Tensor, value_BLNE: Tensor) -> Tensor:
     """Softmax attention, `[B, L, D]`."""
+    return attend_with_bias(query_BLNE, key_BLNE, value_BLNE, None)
+
+
+def attend_with_bias(
+    query_BLNE: Tensor, key_BLNE: Tensor, value_BLNE: Tensor, bias_BNLL: Tensor | None
+) -> Tensor:
+    """The bias is added to the scores."""
     query, key, value = (x.transpose(1, 2) for x in (query_BLNE, key_BLNE, value_BLNE))
-    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+    return F.scaled_dot_product_attention(query, key, value, bias_BNLL).transpose(1, 2).flatten(2)
+
+
+def repeated_key_bias(keys: int, repeats: int, like: Tensor) -> Tensor:
+    """A bias under which the last of the keys counts as so many equal ones.
+
+    That key gets the logarithm of their number. What rounding takes from it is taken from the
+    other keys too, since in bfloat16 it would change the weight by up to 1.6%.
+    """
+    logarithm = like.new_full((1, 1, 1, 1), math.log(repeats))
+    lost = (logarithm.float() - math.log(repeats)).type_as(like)
+    return torch.cat([lost.expand(-1, -1, -1, keys - 1), logarithm], -1)
 
 
 def sinusoid(timestep_B: Tensor, width: int) -> Tensor:
@@ -57,9 +101,10 @@ def rotary(times_F: Tensor, rows: int, columns: int, head_size: int) -> Tensor:
 
 def rotate(x_BLNE: Tensor, rotary_L1P2: Tensor) -> Tensor:
     """Turn each pair of adjacent channels; the result is float32."""
-    real, imaginary = x_BLNE.unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = rotary_L1P2.unbind(-1)
-    return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).flatten(-2)
+    pairs, (cos, sin) = x_BLNE.unflatten(-1, (-1, 2)), rotary_L1P2.split(1, -1)
+    # One formula for both channels of a pair, so that the compiler joins it to the norm before it.
+    sign = torch.arange(-1, 2, 2, device=pairs.device)
+    return torch.flatten(pairs * cos + pairs.flip(-1) * (sin * sign), -2)
 
 
 def _angles(positions: Tensor, count: int) -> Tensor:

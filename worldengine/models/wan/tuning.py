@@ -1,7 +1,7 @@
 """Fits networks to an accelerator, in place.
 
 Small functions are compiled, not whole networks: thirty blocks then share one compilation, and
-self-attention stays outside, so that the length of the cache causes no other.
+attention stays outside, so that the lengths of the cache and the prompt cause no other.
 """
 
 from collections.abc import Callable
@@ -19,20 +19,18 @@ from worldengine.runtime.tensors import Network
 PRECISE = ("time_", "head.")
 """The transformer's weights that stay float32. They are few, and every token depends on them."""
 
-_PER_TOKEN = (
-    *(f"self_attn.{name}" for name in "qkvo"),
-    *("cross_attn.q", "cross_attn.o", "ffn.0", "ffn.2"),
-)
+_PER_TOKEN = ("self_attn.qkv", "self_attn.o", "cross_attn.q", "cross_attn.o", "ffn.0", "ffn.2")
 
 
 def tune_dit(dit: DiT, accelerator: Accelerator) -> DiT:
     for block in dit.blocks:
+        block.self_attn.fuse()
         if "fp8" in accelerator.turbo:
             for name in _PER_TOKEN:
                 linear = block.get_submodule(name)
                 assert isinstance(linear, nn.Linear)
                 block.set_submodule(name, Fp8Linear(linear))
-        for name in ("project", "update"):
+        for name in ("project", "ask", "update"):
             setattr(block, name, accelerator.compiled(getattr(block, name)))
     return dit
 

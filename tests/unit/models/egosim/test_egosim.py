@@ -116,5 +116,6 @@ def test_each_source_reaches_only_its_own_patches(source, reaches):
     weights = source_weights(torch.tensor([[1, 0.5, 0]]), scenery=1, actions=1, picture=1)
     sources = torch.randn(1, 3, 32).repeat(2, 1, 1)
     sources[1, source] += 1
-    before, after = (attention(tokens, attention.read(one[None], None), weights) for one in sources)
+    query, contexts = attention.ask(tokens), [attention.read(one[None], None) for one in sources]
+    before, after = (attention.combine(attention.look(query, c, weights)) for c in contexts)
     assert (before != after).any(-1)[0].tolist() == reaches
