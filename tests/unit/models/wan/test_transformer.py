@@ -89,8 +89,9 @@ def test_short_and_long_prompts_take_turns_in_graphs():
 
 
 def test_a_lone_world_never_has_a_second_copy_of_its_past(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "set_", None)
     engine = tiny_engine("magicworld-fast")
+    engine.load()
+    monkeypatch.setattr(torch.Tensor, "set_", None)  # which moves a past out of the window
     with tiny_world(engine, steps=1) as world:
         steps = [world.step("w") for _ in range(9)]  # past an anchor
     assert len(tiny_world(engine).step("w").frames) == len(steps[0].frames)
