@@ -78,6 +78,10 @@ class Damaged(WorldEngineError):
 class DamagedStep(Damaged):
     """A step's video, which a worker may be able to make again."""
 
+    def __init__(self, step_id: str, number: int) -> None:
+        super().__init__(f"The video of step {number} ({step_id}) is missing or damaged.")
+        self.step_id = step_id
+
 
 STATUS = {
     "unauthorized": 401,

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -119,11 +119,22 @@ def pack(message: Message, **parts: bytes) -> bytes:
 
 
 def unpack(data: bytes) -> tuple[Message, dict[str, bytes]]:
-    start = 4 + int.from_bytes(data[:4], "little")
-    header = json.loads(data[4:start])
+    header, start = _header(data)
     places = header.pop("parts", {}).items()
     parts = {name: data[start + at : start + at + size] for name, (at, size) in places}
     return _MESSAGE.validate_python(header), parts
+
+
+def packed_size(data: bytes) -> int:
+    """How long a message says that it is."""
+    header, start = _header(data)
+    return start + sum(size + -size % 4 for _, size in header.get("parts", {}).values())
+
+
+def _header(data: bytes) -> tuple[dict[str, Any], int]:
+    """The JSON header, and where the parts start."""
+    start = 4 + int.from_bytes(data[:4], "little")
+    return json.loads(data[4:start]), start
 
 
 def coarse_depth(depth_HW: Depth) -> tuple[list[int], bytes]:

@@ -62,6 +62,9 @@ class SessionView(BaseModel):
     settings: Settings
     depth_source: str = Field(description="Where the photo's depth came from.", examples=["given"])
     created: datetime
+    expires: datetime | None = Field(
+        None, description="When it will be deleted, unless it is used before. Null means never."
+    )
     forked_from: str | None = Field(description="The session that this one was forked from.")
     shared: bool = Field(description="Whether a view-only link is in force.")
     frame_url: str = Field(description="The current frame, as a lossless PNG.")

@@ -29,14 +29,20 @@ _numbers = count()
 
 
 class Process:
-    """One `worldengine` command. `models` are names, folders, or specs in `family.FAMILY`."""
+    """One `worldengine` command. `models` are names, folders, or specs in `family.FAMILY`.
 
-    def __init__(self, folder, *arguments, models=(), env=None):
+    `prefix` is a command that runs it.
+    """
+
+    def __init__(self, folder, *arguments, models=(), env=None, data=None, prefix=()):
         folder.mkdir(parents=True, exist_ok=True)
         names = [model.name if isinstance(model, ModelSpec) else model for model in models]
         self.log = folder / f"{arguments[0]}-{next(_numbers)}.log"
-        self._command = [sys.executable, "-m", "worldengine_server", *map(str, arguments)]
-        self._command += [f"--data={folder / 'data'}", *(f"--model={name}" for name in names)]
+        self._command = [*prefix, sys.executable, "-m", "worldengine_server", *map(str, arguments)]
+        self._command += [
+            f"--data={data or folder / 'data'}",
+            *(f"--model={name}" for name in names),
+        ]
         self._env = {
             "WORLDENGINE_DEPTH_MODEL": "layout",
             **os.environ,
@@ -112,6 +118,13 @@ class Server(Process):
     def wait_workers(self, count):
         """Each of a worker's ready models counts once."""
         wait_until(lambda: self.metric("worldengine_workers", state="ready") == count, "workers")
+
+    def wait_unready(self, storage, fault, words):
+        """Until `/readyz`, the metrics and the log all name a fault of the storage."""
+        wait_until(lambda: words in self.http.get("/readyz").text, f"/readyz to say {words}")
+        assert self.http.get("/readyz").status_code == 503
+        assert self.metric("worldengine_storage_fault", storage=storage, fault=fault) == 1
+        assert any(record.get("storage") == storage for record in self.records())
 
     def create(self, photo=PHOTO, depth=None, **fields):
         """Start a session and return its id."""

@@ -95,6 +95,8 @@ class Channel:
         self._last_head = head.position
         self._known: set[Viewer] = set()
         self.latest = LatestStep(db, session, self._last_head)
+        self._reached = 0, 0
+        """The epoch and the step that it had at the last comparison."""
         self._status, self._status_sent = "", 0.0
 
     def add(self, viewer: Viewer, status: Status) -> None:
@@ -118,8 +120,12 @@ class Channel:
         if head is None:
             return self._send(NotFound(jobs.NO_SESSION))
         # The head just read may be ahead of the stream; the one before has had time to arrive.
-        self._advance(self._last_head, b"")
-        self._last_head = head.position
+        if (head.epoch, head.step.number) < self._reached:  # the store has gone back
+            self.latest = LatestStep(self._db, self.session, head.position)
+            self._send(self.latest)
+        else:
+            self._advance(self._last_head, b"")
+        self._last_head, self._reached = head.position, self.latest.order
         # Likewise, a viewer that has only just come may hold a newer token than this one.
         self._check_tokens(token, self._known)
         self._known = self.viewers.copy()

@@ -1,6 +1,7 @@
 """Routes that give video, pictures, depth, the cloud and the path."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from tempfile import NamedTemporaryFile
 from typing import Annotated, Any
 
@@ -14,12 +15,11 @@ from worldengine.errors import InvalidInput
 from worldengine.io.trajectory import format_trajectory
 from worldengine.io.video import join
 from worldengine_server.api import pictures
-from worldengine_server.api.problems import Failed
+from worldengine_server.api.answers import ask, mending
 from worldengine_server.api.service import App, Own, Service
-from worldengine_server.errors import NotFound
-from worldengine_server.state import jobs, lineage
+from worldengine_server.state import lineage
 from worldengine_server.state.database import new_id
-from worldengine_server.state.records import OUTCOMES, Job, Outcome, SessionRecord, StepRecord
+from worldengine_server.state.records import Job, StepRecord
 
 router = APIRouter(prefix="/sessions/{id}", tags=["exports"], default_response_class=Response)
 
@@ -43,9 +43,14 @@ def _gives(media_type: str) -> dict[int | str, dict[str, Any]]:
 
 
 @router.get("/video.mp4", responses=_gives(MP4))
-def session_video(session: Own, app: App) -> Response:
+async def session_video(session: Own, app: App) -> Response:
     """The whole walk. Before the first step, the photo."""
-    return _video(app, lineage.steps_up_to(app.db, session, app.sessions.head(session).step, 1), {})
+
+    def video() -> Response:
+        last = app.sessions.head(session).step
+        return _video(app, lineage.steps_up_to(app.db, session, last, 1), {})
+
+    return await mending(app, session, partial(run_in_threadpool, video))
 
 
 @router.get("/trajectory.txt", responses=_gives("text/plain"))
@@ -59,13 +64,14 @@ def trajectory(session: Own, app: App) -> Response:
 @router.get("/cloud.ply", responses=_gives(BYTES))
 async def cloud(session: Own, app: App) -> Response:
     """The remembered point cloud."""
-    return Response(await _ask(app, session, Job(new_id(), "cloud")), media_type=BYTES)
+    return Response(await ask(app, session, Job(new_id(), "cloud")), media_type=BYTES)
 
 
 @router.get("/steps/{step}/video.mp4", responses=_gives(MP4))
-def act_video(step: NamedStep, session: Own, app: App) -> Response:
+async def act_video(step: NamedStep, session: Own, app: App) -> Response:
     """The step's act, up to and with that step."""
-    return _video(app, lineage.act_steps(app.db, session, step), _FOR_GOOD)
+    steps = await run_in_threadpool(lineage.act_steps, app.db, session, step)
+    return await mending(app, session, partial(run_in_threadpool, _video, app, steps, _FOR_GOOD))
 
 
 @router.get("/steps/{step}/frame.png", responses=_gives(PNG))
@@ -79,20 +85,21 @@ async def frame(
     if index >= len(step.poses):
         raise InvalidInput(f"index: this step has frames 0 to {len(step.poses) - 1}.")
     job = Job(new_id(), "frame", step=step.id, index=index)
-    return Response(await _ask(app, session, job), headers=_FOR_GOOD, media_type=PNG)
+    return Response(await ask(app, session, job), headers=_FOR_GOOD, media_type=PNG)
 
 
 @router.get("/steps/{step}/depth.npy", responses=_gives(BYTES))
 async def depth(step: NamedStep, session: Own, app: App) -> Response:
     """The depth of the step's last frame: float32 metres along the camera's z axis."""
     job = Job(new_id(), "depth", step=step.id)
-    return Response(await _ask(app, session, job), headers=_FOR_GOOD, media_type=BYTES)
+    return Response(await ask(app, session, job), headers=_FOR_GOOD, media_type=BYTES)
 
 
 @router.get("/steps/{step}/thumbnail.jpg", responses=_gives(JPEG))
-def thumbnail(step: NamedStep, app: App) -> Response:
+async def thumbnail(step: NamedStep, session: Own, app: App) -> Response:
     """The step's last frame, small."""
-    picture = pictures.last_picture(pictures.segment(app.db, step), THUMBNAIL_WIDTH)
+    video = await mending(app, session, partial(run_in_threadpool, pictures.segment, app.db, step))
+    picture = await run_in_threadpool(pictures.last_picture, video, THUMBNAIL_WIDTH)
     return Response(picture, headers=_FOR_GOOD, media_type=JPEG)
 
 
@@ -113,21 +120,3 @@ class _Spooled(FileResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._file:
             await super().__call__(scope, receive, send)
-
-
-async def _ask(app: Service, session: SessionRecord, job: Job) -> bytes:
-    await run_in_threadpool(jobs.submit, app.db, session, job)
-    outcome = await app.outcome(session, job.id)
-    return await run_in_threadpool(_collect, app, session, job, outcome)
-
-
-def _collect(app: Service, session: SessionRecord, job: Job, outcome: Outcome) -> bytes:
-    app.db.change().put(OUTCOMES.of(session.id), job.id, None).apply()
-    if outcome.problem:
-        raise Failed(outcome.problem)
-    try:
-        return app.db.blobs.get(job.answer(session))
-    except FileNotFoundError:
-        raise NotFound(jobs.NO_SESSION) from None
-    finally:
-        app.db.blobs.remove([job.answer(session)])

@@ -12,17 +12,20 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from worldengine.errors import DiskFull
+from worldengine_server.api.health import StorageHealth
 from worldengine_server.errors import StoreUnavailable
 from worldengine_server.state import jobs
 from worldengine_server.state.database import Database
 from worldengine_server.state.pool import Pool
+from worldengine_server.state.records import TRASH
 
 _EVENTS = "step", "step_failed", "takeover", "quarantine"
 
 
 class Metrics(Collector):
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, db: Database, health: StorageHealth) -> None:
+        self._db, self._health = db, health
         self.registry = registry = CollectorRegistry()
         self.requests = Histogram(
             "worldengine_http_request_seconds",
@@ -35,14 +38,31 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield _storage_faults(self._health)
         try:
-            pool = jobs.read_pool(self._db)
+            pool, trash = jobs.read_pool(self._db), self._db.all(TRASH)
         except StoreUnavailable:
             pool = None
         yield GaugeMetricFamily("worldengine_store_up", "Whether the store answers", bool(pool))
         if pool:
+            yield GaugeMetricFamily(
+                "worldengine_pending_deletions",
+                "Deleted sessions whose data the storage has refused to remove",
+                sum(due == 0 for _, due in trash.values()),
+            )
             yield from _by_model(pool)
             yield from _by_worker(pool)
+
+
+def _storage_faults(health: StorageHealth) -> Metric:
+    gauge = GaugeMetricFamily(
+        "worldengine_storage_fault", "Why a step could not be stored", labels=["storage", "fault"]
+    )
+    for storage, fault in health.faults().items():
+        full = isinstance(fault, DiskFull)
+        gauge.add_metric([storage, "full"], full)
+        gauge.add_metric([storage, "unavailable"], fault is not None and not full)
+    return gauge
 
 
 def _by_model(pool: Pool) -> Iterator[Metric]:

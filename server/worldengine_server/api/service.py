@@ -1,7 +1,6 @@
 """What the routes share. Store calls block, so they run on threads, never on the event loop."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -15,18 +14,18 @@ from starlette.requests import HTTPConnection
 from worldengine.errors import InvalidInput, ModelUnavailable
 from worldengine_server.api.access import Access
 from worldengine_server.api.channels import Channels
+from worldengine_server.api.health import StorageHealth
 from worldengine_server.api.metrics import Metrics
 from worldengine_server.api.problems import Failed
+from worldengine_server.api.upkeep import keep_up
 from worldengine_server.errors import NotFound, StoreUnavailable
 from worldengine_server.schemas import ModelInfo, Problem
-from worldengine_server.state import cleanup, jobs
+from worldengine_server.state import jobs
 from worldengine_server.state.database import Database
 from worldengine_server.state.records import FINISHED, JOBS, OUTCOMES, Job, Outcome, SessionRecord
 from worldengine_server.state.sessions import Limits, Sessions
 from worldengine_server.stores.base import StreamEntry
 from worldengine_server.stores.listener import Listener
-
-log = logging.getLogger(__name__)
 
 NO_WORKER = "No worker is running yet. With --redis, start one with `worldengine worker`."
 NO_ACT = "This session has no such act."
@@ -40,7 +39,8 @@ class Service:
         self.access = access
         self.limits = limits
         self.sessions = Sessions(db, limits)
-        self.metrics = Metrics(db)
+        self.health = StorageHealth(db)
+        self.metrics = Metrics(db, self.health)
         self.decoders = CapacityLimiter(2)
         """A large photo takes hundreds of megabytes to open."""
         self._waiters: dict[asyncio.Event, bytes] = {}
@@ -52,7 +52,8 @@ class Service:
             self.db.store, FINISHED.name, lambda e: loop.call_soon_threadsafe(self._heard, e)
         )
         self.channels = Channels(self.db, listener)
-        chores = [loop.create_task(self.channels.watch()), loop.create_task(self._keep_tidy())]
+        upkeep = keep_up(self.db, self.health, self.limits.expire_days)
+        chores = [loop.create_task(self.channels.watch()), loop.create_task(upkeep)]
         yield
         for chore in chores:
             chore.cancel()
@@ -118,15 +119,6 @@ class Service:
             if job_id == entry.data:
                 woken.set()
         return None
-
-    async def _keep_tidy(self) -> None:
-        lifetime_s = self.limits.expire_days * 86400
-        while True:
-            await asyncio.sleep(min(30, lifetime_s / 4 + 0.1))
-            try:
-                await run_in_threadpool(cleanup.tidy, self.db, lifetime_s)
-            except Exception:
-                log.exception("Cannot tidy the store")
 
 
 async def _service(connection: HTTPConnection) -> Service:

@@ -19,7 +19,7 @@ from worldengine_server.api.problems import Failed
 from worldengine_server.api.service import App, Own, Owner, Service
 from worldengine_server.errors import NotFound
 from worldengine_server.schemas import ModelInfo, SessionList, SessionView, Share, Starting
-from worldengine_server.state import cleanup, jobs
+from worldengine_server.state import cleanup, expiry, jobs
 from worldengine_server.state.database import Database
 from worldengine_server.state.records import HEADS, SESSIONS, SHARES, Job, SessionRecord
 from worldengine_server.state.sessions import Requester
@@ -136,9 +136,9 @@ def delete_session(session: Own, app: App, afterwards: BackgroundTasks) -> None:
     """Remove the session and its data. Its forks stay whole."""
     head = app.db.get(HEADS, session.id)
     sweep = cleanup.unlist(app.db, session)
-    if head and head.frames_made > SWEPT_AT_ONCE_FRAMES:
+    if sweep and head and head.frames_made > SWEPT_AT_ONCE_FRAMES:
         afterwards.add_task(sweep)
-    else:
+    elif sweep:
         sweep()
 
 
@@ -195,7 +195,7 @@ def view(db: Database, session: SessionRecord) -> SessionView:
 
 def _views(db: Database, sessions: Sequence[SessionRecord]) -> list[SessionView]:
     ids = [session.id for session in sessions]
-    heads, shares = db.some(HEADS, ids), db.some(SHARES, ids)
+    heads, shares, expires = db.some(HEADS, ids), db.some(SHARES, ids), expiry.dates(db, ids)
     return [
         SessionView(
             id=session.id,
@@ -210,7 +210,8 @@ def _views(db: Database, sessions: Sequence[SessionRecord]) -> list[SessionView]
             prompt=head.step.prompt,
             settings=head.setup.settings,
             depth_source=head.setup.depth_source,
-            created=datetime.fromtimestamp(round(session.created), UTC),
+            created=_date(session.created),
+            expires=_date(expires[session.id]) if session.id in expires else None,
             forked_from=session.forked_from,
             shared=session.id in shares,
             frame_url=step_url(session, head.step.id, "frame.png"),
@@ -220,6 +221,10 @@ def _views(db: Database, sessions: Sequence[SessionRecord]) -> list[SessionView]
         for session in sessions
         if (head := heads.get(session.id))
     ]
+
+
+def _date(unix_time: float) -> datetime:
+    return datetime.fromtimestamp(round(unix_time), UTC)
 
 
 async def _started(

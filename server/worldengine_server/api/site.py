@@ -89,7 +89,8 @@ async def healthy() -> Health:
 
 @router.get("/readyz")
 def ready(app: App) -> Health:
-    """The store answers, and a worker has a warmed model."""
+    """The store and the data can take a step, and a worker has a warmed model."""
+    app.health.check()
     if not any(model.state == "ready" for model in jobs.read_pool(app.db).models().values()):
         raise ModelUnavailable("No worker has a model ready yet; /models says why.")
     return Health()

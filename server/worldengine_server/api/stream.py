@@ -13,6 +13,7 @@ from starlette.concurrency import run_in_threadpool
 from worldengine.errors import AtCapacity, InvalidInput, WorldEngineError
 from worldengine.settings import validated
 from worldengine_server.api.access import digest
+from worldengine_server.api.answers import mending
 from worldengine_server.api.channels import LatestStep, Viewer
 from worldengine_server.api.service import App, Service
 from worldengine_server.api.sessions import view
@@ -105,9 +106,9 @@ class Connection:
             if isinstance(item, WorldEngineError):
                 raise item
             if isinstance(item, LatestStep):
-                await self._send(await item.reset())
+                await self._send(await mending(self._app, self._session, item.reset))
                 self._ask_to_warm()
-                item = await item.map()
+                item = await mending(self._app, self._session, item.map)
             await self._send(item)
 
     async def _send(self, message: bytes | str) -> None:

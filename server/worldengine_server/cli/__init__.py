@@ -12,6 +12,8 @@ from worldengine.errors import WorldEngineError
 COMMANDS = {
     "serve": "serve:serve",
     "worker": "serve:worker",
+    "backup": "backup:backup",
+    "restore": "backup:restore",
     "explore": "explore:explore",
     "bench": "bench:bench",
     "eval": "eval:evaluate",

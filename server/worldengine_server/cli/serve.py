@@ -47,7 +47,7 @@ def serve(
     max_rate: Annotated[float, _limit("Calls a second for each key, on each replica.")] = 500,
     max_minutes: Annotated[float, _limit("Video that one session may make.")] = 120,
     max_gigabytes: Annotated[float, _limit("Video that one session may store.")] = 4,
-    expire_days: Annotated[float, _limit("Delete a session that is unused this long.")] = 30,
+    expire_days: Annotated[float, _limit("Delete sessions unused this long; 0: never.")] = 0,
     slots: Slots = SLOTS,
     idle_seconds: Idle = IDLE_S,
     hang_seconds: Hang = HANG_S,

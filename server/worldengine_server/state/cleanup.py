@@ -1,9 +1,12 @@
 """Removing what is no longer wanted. Every replica may do this, at any time and more than once."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
-from worldengine_server.state import jobs
+from worldengine.errors import DiskFull
+from worldengine_server.errors import Damaged, DataUnavailable
+from worldengine_server.state import jobs, lineage
 from worldengine_server.state.database import Database, Table
 from worldengine_server.state.records import (
     CONTROLS,
@@ -31,6 +34,8 @@ from worldengine_server.state.records import (
     SessionRecord,
 )
 
+log = logging.getLogger(__name__)
+
 _LATE_WRITES_S = 60
 _BY_SESSION: list[Table[Any]] = [
     HEADS,
@@ -44,15 +49,20 @@ _BY_SESSION: list[Table[Any]] = [
 ]
 
 
-def delete(db: Database, session: SessionRecord, last_used: float | None = None) -> None:
-    """With `last_used`, only if the session has not been used since."""
-    unlist(db, session, last_used)()
+def delete(db: Database, session: SessionRecord, last_used: float | None = None) -> bool:
+    """Whether this call deleted it. With `last_used`, only if it has not been used since."""
+    if finish := unlist(db, session, last_used):
+        finish()
+    return finish is not None
 
 
 def unlist(
     db: Database, session: SessionRecord, last_used: float | None = None
-) -> Callable[[], None]:
-    """Delete a session's records at once. Returns the slow part, which removes its steps."""
+) -> Callable[[], None] | None:
+    """Take a session out of sight, in a change small enough for a full disk.
+
+    Returns the slow part, which frees its space, unless the session has gone or been used.
+    """
     lease = db.get(LEASES, session.id)
     working = lease is not None and jobs.busy(db, session.id, lease)
     change = db.change().swap(SESSIONS, session.id, session, None)
@@ -64,52 +74,65 @@ def unlist(
     change.put(MEMBERS.of(session.family), session.id, None)
     if session.retry_key:
         change.put(RETRIES.of(session.owner), session.retry_key, None)
-    change.drop(JOBS.of(session.id)).drop(OUTCOMES.of(session.id))
-    change.drop(SNAPSHOTS.of(session.id)).drop(WORLD.of(session.id))
-    change.drop(LIVE.of(session.id))
+    change.drop(JOBS.of(session.id)).drop(SNAPSHOTS.of(session.id))
     change.put(TRASH, session.id, (session.family, db.now() + _LATE_WRITES_S))
     if not jobs.wake(change, session.id, lease).post(POOL, b"").apply():
-        return lambda: None
+        return None
     # A worker that dies in mid-step may leave one more blob, so sweep again later.
     return lambda: sweep(db, session.id, session.family, again=working)
 
 
 def sweep(db: Database, session_id: str, family: str, again: bool = False) -> None:
-    """Remove a deleted session's blobs, and the steps of its family that nobody can reach."""
-    # Steps are read first, so that those of a fork made meanwhile are not taken for orphans.
-    steps, members = db.all(STEPS.of(family)), db.all(MEMBERS.of(family))
-    inherited = set()
-    for origin in members.values():
-        step = steps.get(origin)
-        while step and step.id not in inherited:
-            inherited.add(step.id)
-            step = steps.get(step.parent or "")
-
-    orphans = [step for step in steps.values() if step.session not in members]
-    keep = {step.blob for step in orphans if step.id in inherited}
-    for folder in {step.session for step in orphans} | {session_id}:
-        db.blobs.clear(folder, [name for name in keep if name.startswith(folder)])
-
-    change = db.change()
-    if members:
-        for step_id in {step.id for step in orphans} - inherited:
-            change.put(STEPS.of(family), step_id, None)
+    """Free a deleted session's space. If the storage refuses, `tidy` keeps trying."""
+    try:
+        _remove_data(db, session_id, family)
+    except (DataUnavailable, DiskFull, Damaged) as error:
+        if (entry := db.get(TRASH, session_id)) and entry != (family, 0):
+            log.error("A deletion is unfinished. %s", error, extra={"session": session_id})
+            db.change().swap(TRASH, session_id, entry, (family, 0)).apply()
     else:
-        change.drop(STEPS.of(family))
-    if not again:
-        change.put(TRASH, session_id, None)
-    change.apply()
+        if not again:
+            db.change().put(TRASH, session_id, None).apply()
 
 
-def tidy(db: Database, lifetime_s: float) -> None:
-    """Expire idle sessions, finish interrupted deletions and forget dead workers."""
+def tidy(db: Database) -> None:
+    """Finish interrupted deletions and forget dead workers."""
     now = db.now()
-    for session_id, used in db.all(USED).items():
-        if now - used > lifetime_s and (session := db.get(SESSIONS, session_id)):
-            delete(db, session, last_used=used)
     for session_id, (family, due) in db.all(TRASH).items():
         if now > due:
             sweep(db, session_id, family)
     for name, status in db.all(WORKERS).items():
         if now - status.expires > _LATE_WRITES_S:
             db.change().swap(WORKERS, name, status, None).drop(WAKEUPS.of(name)).apply()
+
+
+def _remove_data(db: Database, session_id: str, family: str) -> None:
+    """Remove a session's blobs and tables, and the steps of its family that nobody can reach."""
+    table, steps = STEPS.of(family), {}
+    try:
+        # Steps are read first, so that those of a fork made meanwhile are not taken for orphans.
+        steps = db.all(table)
+    except Damaged:
+        if db.keys(MEMBERS.of(family)):
+            raise
+    members = db.all(MEMBERS.of(family))
+    if session_id in members:  # a backup has brought it back
+        return
+    inherited = set().union(*(lineage.ancestry(steps, origin) for origin in set(members.values())))
+    orphans = {key: step for key, step in steps.items() if step.session not in members}
+    keep = {step.blob for key, step in orphans.items() if key in inherited}
+    # Blobs go first, which on a full disk makes the room that the larger change below needs.
+    for folder in {step.session for step in orphans.values()} | {session_id}:
+        db.blobs.clear(folder, [name for name in keep if name.startswith(folder)])
+    db.archives.discard(OUTCOMES.of(session_id).name)
+
+    change = db.change().drop(OUTCOMES.of(session_id))
+    change.drop(WORLD.of(session_id)).drop(LIVE.of(session_id))
+    if members:
+        db.archives.remove(table.name, orphans.keys() - inherited)
+        for step_id in orphans.keys() - inherited:
+            change.put(table, step_id, None)
+    else:
+        db.archives.discard(table.name)
+        change.drop(table)
+    change.apply()

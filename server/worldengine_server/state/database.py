@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 from pydantic import TypeAdapter
 
 from worldengine_server.stores import open_store
+from worldengine_server.stores.archives import Archives
 from worldengine_server.stores.base import Store, WriteBatch
 from worldengine_server.stores.blobs import Blobs
 
@@ -29,6 +30,8 @@ class Table(Generic[T]):
     """A full store takes no new values for this table."""
     synced: bool = False
     """A change to this table is one that callers rely on, so it must survive a power cut."""
+    archived: bool = False
+    """Rows may move to an archive, where reads still find them and changes do not."""
 
     def of(self, owner: str) -> Self:
         """The table of this kind that belongs to one session, family or key."""
@@ -42,9 +45,9 @@ class Table(Generic[T]):
         return None if stored is None else self.dump(self.load(stored))
 
 
-def json_table(name: str, kind: type[T], grows: bool = False, synced: bool = False) -> Table[T]:
+def json_table(name: str, kind: type[T], **traits: bool) -> Table[T]:
     codec = TypeAdapter(kind)
-    return Table(name, codec.dump_json, codec.validate_json, grows, synced)
+    return Table(name, codec.dump_json, codec.validate_json, **traits)
 
 
 @dataclass(frozen=True)
@@ -102,10 +105,9 @@ class Change:
         return True
 
 
-@dataclass(frozen=True)
 class Database:
-    store: Store
-    blobs: Blobs
+    def __init__(self, store: Store, blobs: Blobs) -> None:
+        self.store, self.blobs, self.archives = store, blobs, Archives(store, blobs)
 
     @classmethod
     def open(cls, redis_url: str | None, data: str) -> Self:
@@ -115,18 +117,23 @@ class Database:
         return self.some(table, [key]).get(key)
 
     def some(self, table: Table[T], keys: Sequence[str]) -> dict[str, T]:
-        found = zip(keys, self.store.get(table.name, keys), strict=True)
+        source = self.archives if table.archived else self.store
+        found = zip(keys, source.get(table.name, keys), strict=True)
         return {key: table.load(data) for key, data in found if data is not None}
 
     def keys(self, table: Table[T]) -> set[str]:
+        if table.archived:
+            return set(self.archives.items(table.name))
         return self.store.keys(table.name)
 
     def all(self, table: Table[T]) -> dict[str, T]:
-        return {k: table.load(v) for k, v in self.store.items(table.name).items()}
+        source = self.archives if table.archived else self.store
+        return {key: table.load(data) for key, data in source.items(table.name).items()}
 
     def gather(self, *cells: tuple[Table[Any], str | None]) -> list[Any]:
         """Several reads at one instant, in one round trip: as `get`, or with no key as `all`."""
-        stored = self.store.gather([(table.name, key) for table, key in cells])
+        archived = [table.name for table, _ in cells if table.archived]
+        stored = self.archives.gather([(table.name, key) for table, key in cells], archived)
         results = []
         for (table, key), found in zip(cells, stored, strict=True):
             values = {name: table.load(data) for name, data in found.items()}

@@ -1,5 +1,7 @@
 """A session's past: each step has a parent, back to the photo."""
 
+from collections.abc import Mapping
+
 from worldengine_server.errors import NotFound
 from worldengine_server.state.database import Database
 from worldengine_server.state.records import STEPS, SessionRecord, StepRecord
@@ -17,6 +19,15 @@ def steps_up_to(
     while line[-1].number > first and (parent := line[-1].parent):
         line.append(loaded.get(parent) or read_step(db, session, parent))
     return line[::-1]
+
+
+def ancestry(steps: Mapping[str, StepRecord], last: str | None) -> set[str]:
+    """The ids from `last` back to the photo, as far as `steps` has them."""
+    found = set()
+    while step := steps.get(last or ""):
+        found.add(step.id)
+        last = step.parent
+    return found
 
 
 def act_steps(db: Database, session: SessionRecord, last: StepRecord) -> list[StepRecord]:

@@ -121,7 +121,7 @@ class Job:
     """Work for whichever worker holds the session."""
 
     id: str
-    kind: Literal["start", "act", "warm", "frame", "depth", "cloud"]
+    kind: Literal["start", "act", "warm", "frame", "depth", "cloud", "video"]
     queued: float = 0
     fingerprint: str = ""
     settings: Settings | None = None
@@ -131,16 +131,20 @@ class Job:
     index: int = -1
 
     def answer(self, session: SessionRecord) -> str:
-        """The blob that takes a frame, a depth map or a cloud from the worker to the API."""
+        """The blob that takes the file that was asked for from the worker to the API."""
         return f"{session.id}/answer-{self.id}"
 
 
 @dataclass(frozen=True)
 class Outcome:
+    __pydantic_config__ = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     fingerprint: str
     step: str | None = None
     """The last that the job committed."""
     problem: Problem | None = None
+    answer: bytes | None = None
+    """The file that was asked for, if no blob could be written."""
 
 
 @dataclass(frozen=True)
@@ -199,6 +203,19 @@ class WorkerStatus:
     events: tuple[tuple[str, int], ...] = ()
 
 
+@dataclass(frozen=True)
+class ExpiryPolicy:
+    """In force while a replica that has this lifetime keeps renewing it."""
+
+    lifetime_s: float
+    not_before: float
+    """The end of the period of grace."""
+    renewed: float
+
+    def date(self, last_used: float) -> float:
+        return max(last_used + self.lifetime_s, self.not_before)
+
+
 # By session id.
 SESSIONS = json_table("sessions", SessionRecord, grows=True, synced=True)
 HEADS = json_table("heads", Head, synced=True)
@@ -212,18 +229,18 @@ STRIKES = json_table("strikes", int)
 CONTROLS = json_table("controls", ControlRecord)
 INSPECTED_UNTIL = json_table("inspected", float)
 TRASH = json_table("trash", tuple[str, float])
-"""The family, and when to sweep if nobody has by then."""
+"""The family, and when to sweep if nobody has by then: 0 once a sweep has failed."""
 
 # One of each for a session.
 JOBS = json_table("jobs", Job)
-OUTCOMES = json_table("outcomes", Outcome)
+OUTCOMES = json_table("outcomes", Outcome, archived=True)
 SNAPSHOTS = json_table("snapshots", Manifest)
 WORLD = Table[bytes]("world", bytes, bytes, grows=True)
 """The parts of the newest snapshot, by file name, for as long as the session is active."""
 LIVE = Stream("live", 8)
 
 # One of each for a family.
-STEPS = json_table("steps", StepRecord, grows=True)
+STEPS = json_table("steps", StepRecord, grows=True, archived=True)
 MEMBERS = json_table("members", str)
 """Each living session's origin."""
 
@@ -232,6 +249,9 @@ OWNED = json_table("owned", float)
 RETRIES = json_table("retries", str)
 
 WORKERS = json_table("workers", WorkerStatus)
+EXPIRY_POLICIES = json_table("expiry", ExpiryPolicy)
+PROBE = json_table("probe", str, grows=True)
+"""Written to learn whether the store would take a step."""
 META = json_table("meta", str, synced=True)
 WAKEUPS = Stream("bell", 256)
 """One for each worker: the id of a session that has changed, and its control if that is all."""

@@ -1,17 +1,19 @@
 """A session's life: create, find, undo, fork and share. `cleanup` ends it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from secrets import token_urlsafe
 from threading import Lock
 
-from worldengine.errors import InvalidInput
+from worldengine.errors import DiskFull, InvalidInput
 from worldengine_server import messages
 from worldengine_server.errors import (
     IdempotencyMismatch,
     LimitReached,
     NotFound,
     NothingToUndo,
+    StoreUnavailable,
     Undone,
 )
 from worldengine_server.state import cleanup, jobs, lineage, snapshots
@@ -50,6 +52,7 @@ class Limits:
     minutes: float
     gigabytes: float
     expire_days: float
+    """0 means never."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,9 @@ class Sessions:
         session, used = self._db.gather((SESSIONS, session_id), (USED, session_id))
         if not isinstance(session, SessionRecord) or session.owner != owner:
             raise NotFound(jobs.NO_SESSION)
-        if used and self._db.now() - used > min(60, self._limits.expire_days * 86400 / 10):
-            self._db.change().swap(USED, session.id, used, self._db.now()).apply()
+        if used and self._db.now() - used > min(60, self._limits.expire_days * 86400 / 10 or 60):
+            with suppress(StoreUnavailable, DiskFull):  # a store that takes no writes is still read
+                self._db.change().swap(USED, session.id, used, self._db.now()).apply()
         return session
 
     def head(self, session: SessionRecord) -> Head:
@@ -129,12 +133,10 @@ class Sessions:
                 change.put(SNAPSHOTS.of(session.id), step_id, manifest)
             change.expect(SESSIONS, parent.id, parent)
             change.put(HEADS, session.id, Head(head.setup, step, frames_made=step.frames))
-            try:
-                for file in snapshots.files_of(inherited):
+            for file in snapshots.files_of(inherited):
+                # If its snapshot has just been replaced, the change fails. Else a worker mends it.
+                with suppress(FileNotFoundError):
                     db.blobs.copy(f"{parent.id}/{file}", f"{session.id}/{file}")
-            except FileNotFoundError:
-                if db.all(SNAPSHOTS.of(parent.id)) == stored:
-                    raise
 
         return self._register(requester, session, stage)
 
@@ -144,7 +146,7 @@ class Sessions:
             head = self.head(session)
             if retry_key in head.undo_keys:
                 return
-            acts = [job for job in db.all(JOBS.of(session.id)).values() if job.kind == "act"]
+            acts = _queued_acts(db, session)
             if to is not None:
                 step = self._locate(session, head, to)
             elif acts and not any(jobs.steps_done(job, head) for job in acts):
@@ -156,16 +158,8 @@ class Sessions:
             snapshots.snapshot_for(db, session, step)
 
             keys = (*head.undo_keys[-7:], retry_key) if retry_key else head.undo_keys
-            # A cancelled act leaves a record, so it counts toward the session's limit.
-            made = head.frames_made + len(acts)
-            after = replace(head, step=step, epoch=head.epoch + 1, frames_made=made, undo_keys=keys)
-            change = db.change().swap(HEADS, session.id, head, after)
-            for job in acts:
-                outcome = jobs.failure(job, head, Undone("An undo cancelled this act."))
-                jobs.finish(change, session, job, outcome)
-            change.put(CONTROLS, session.id, None).put(USED, session.id, db.now())
-            change.post(LIVE.of(session.id), messages.pack(after.position))
-            if jobs.wake(change, session.id, db.get(LEASES, session.id)).apply():
+            after = replace(head, step=step, undo_keys=keys)
+            if move_head(db, db.change(), session, head, after).apply():
                 return
 
     def share(self, session: SessionRecord) -> str:
@@ -214,11 +208,9 @@ class Sessions:
             while not (earlier := self.earlier(requester)):
                 change = db.change().put(TRASH, session.id, None)
                 stage(change)
-                change.put(SESSIONS, session.id, session).put(USED, session.id, session.created)
-                change.put(OWNED.of(session.owner), session.id, session.created)
-                change.put(MEMBERS.of(session.family), session.id, session.origin or "")
+                register(change, session, session.created)
                 if session.retry_key:
-                    change.swap(RETRIES.of(session.owner), session.retry_key, None, session.id)
+                    change.expect(RETRIES.of(session.owner), session.retry_key, None)
                 with self._registering:
                     self._check_quota(session.owner)
                     if change.apply():
@@ -234,3 +226,30 @@ class Sessions:
             raise LimitReached(
                 f"You have {self._limits.sessions} sessions, which is the limit. Delete one first."
             )
+
+
+def register(change: Change, session: SessionRecord, last_used: float) -> Change:
+    """Add a session to the tables in which it is found."""
+    change.put(SESSIONS, session.id, session).put(USED, session.id, last_used)
+    change.put(OWNED.of(session.owner), session.id, session.created)
+    if session.retry_key:
+        change.put(RETRIES.of(session.owner), session.retry_key, session.id)
+    return change.put(MEMBERS.of(session.family), session.id, session.origin or "")
+
+
+def move_head(db: Database, change: Change, session: SessionRecord, head: Head, to: Head) -> Change:
+    """Begin a new epoch at another step, which cancels the acts and resets the viewers."""
+    acts = _queued_acts(db, session)
+    # A cancelled act leaves a record, so it counts toward the session's limit.
+    after = replace(to, epoch=head.epoch + 1, frames_made=head.frames_made + len(acts))
+    change.swap(HEADS, session.id, head, after)
+    for job in acts:
+        outcome = jobs.failure(job, head, Undone("An undo cancelled this act."))
+        jobs.finish(change, session, job, outcome)
+    change.put(CONTROLS, session.id, None).put(USED, session.id, db.now())
+    change.post(LIVE.of(session.id), messages.pack(after.position))
+    return jobs.wake(change, session.id, db.get(LEASES, session.id))
+
+
+def _queued_acts(db: Database, session: SessionRecord) -> list[Job]:
+    return [job for job in db.all(JOBS.of(session.id)).values() if job.kind == "act"]

@@ -1,17 +1,36 @@
 """The snapshots that a session's steps are replayed from."""
 
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from hashlib import sha256
 
 from worldengine.snapshot import Snapshot
-from worldengine_server.errors import OutOfReach
+from worldengine_server.errors import Damaged, NotFound, OutOfReach
+from worldengine_server.state import lineage
 from worldengine_server.state.database import Database
+from worldengine_server.state.jobs import NO_SESSION
 from worldengine_server.state.records import SNAPSHOTS, WORLD, Manifest, SessionRecord, StepRecord
+
+log = logging.getLogger(__name__)
 
 KEPT_RECENT = 4
 MILESTONE_EVERY = 8
 KEPT_MILESTONES = 7
 """Recent snapshots make undo quick; every eighth is kept for longer, so that it reaches far."""
+PHOTO_PART = "view"
+
+
+@dataclass(frozen=True)
+class RestorePoint:
+    line: list[StepRecord]
+    """From the snapshot's step to the one that is wanted."""
+    parts: Snapshot
+    missing: set[str]
+    """Parts that must be made anew from the photo. Only step 0's snapshot may lack any."""
+    damaged: dict[str, set[str]]
+    """The files that were found damaged, by their snapshot's step."""
 
 
 def snapshot_for(db: Database, session: SessionRecord, step: StepRecord) -> Manifest:
@@ -24,12 +43,42 @@ def snapshot_for(db: Database, session: SessionRecord, step: StepRecord) -> Mani
     )
 
 
-def load_snapshot(db: Database, session: SessionRecord, manifest: Manifest) -> Snapshot:
-    """The current world comes from the store, and older ones from blobs."""
-    return {
-        part: db.get(WORLD.of(session.id), file) or db.blobs.get(f"{session.id}/{file}")
-        for part, file in manifest.files.items()
-    }
+def load_nearest(db: Database, session: SessionRecord, target: StepRecord) -> RestorePoint:
+    """The last whole snapshot on the way to `target`, or else what is left of the photo's."""
+    manifests, files = db.all(SNAPSHOTS.of(session.id)), dict[str, bytes | None]()
+    line, damaged = [target], dict[str, set[str]]()
+    for number in sorted({m.number for m in manifests.values() if m.number <= target.number})[::-1]:
+        line[:1] = lineage.steps_up_to(db, session, line[0], number)
+        if not (manifest := manifests.get(line[0].id)):
+            continue
+        files |= {f: _read_part(db, session, f) for f in {*manifest.files.values()} - files.keys()}
+        parts = {part: data for part, f in manifest.files.items() if (data := files[f]) is not None}
+        missing = {part: file for part, file in manifest.files.items() if part not in parts}
+        if missing:
+            damaged[line[0].id] = set(missing.values())
+            what = f"{number} is missing or damaged: {', '.join(sorted(missing.values()))}"
+            log.warning("The snapshot of step %s", what, extra={"session": session.id})
+        if not missing or (number == 0 and PHOTO_PART in parts):
+            return RestorePoint(line, parts, set(missing), damaged)
+    if not damaged:
+        raise NotFound(NO_SESSION)
+    raise Damaged(
+        f"Step {target.number} cannot be rebuilt: every snapshot before it is damaged, and so is "
+        f"the photo ({', '.join(sorted(damaged[line[0].id]))}). Restore the session from a backup, "
+        "or check that the API and its workers share one --data."
+    )
+
+
+def mend(db: Database, session: SessionRecord, files: set[str], snapshot: Snapshot) -> None:
+    """Write again those of the files whose bytes a replay has brought back."""
+    parts = {_digest(data): data for data in snapshot.values()}
+    for file in files:
+        if (data := parts.get(file.partition("-")[0])) is not None:
+            db.blobs.put(f"{session.id}/{file}", data)
+
+
+def is_whole(file: str, data: bytes) -> bool:
+    return file.startswith(_digest(data))
 
 
 def save_snapshot(
@@ -43,7 +92,7 @@ def save_snapshot(
     by_digest = {file.partition("-")[0]: file for file in files_of(stored)}
     files = {}
     for part, data in snapshot.items():
-        digest = sha256(data).hexdigest()[:32]
+        digest = _digest(data)
         if digest not in by_digest:
             by_digest[digest] = f"{digest}-{step.id}"
             db.blobs.put(f"{step.session}/{by_digest[digest]}", data)
@@ -62,3 +111,16 @@ def worth_keeping(snapshots: Mapping[str, Manifest], act_start: StepRecord) -> d
 
 def files_of(snapshots: Mapping[str, Manifest]) -> set[str]:
     return {file for manifest in snapshots.values() for file in manifest.files.values()}
+
+
+def _read_part(db: Database, session: SessionRecord, file: str) -> bytes | None:
+    """The current world comes from the store, and older ones from blobs."""
+    with suppress(FileNotFoundError):
+        data = db.get(WORLD.of(session.id), file) or db.blobs.get(f"{session.id}/{file}")
+        if is_whole(file, data):
+            return data
+    return None
+
+
+def _digest(data: bytes) -> str:
+    return sha256(data).hexdigest()[:32]

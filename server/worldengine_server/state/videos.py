@@ -25,10 +25,7 @@ def read(db: Database, step: StepRecord) -> bytes:
     with suppress(FileNotFoundError):
         if message := checked(step, db.blobs.get(step.blob)):
             return message
-    raise DamagedStep(
-        f"The video of step {step.number} ({step.id}) is missing or damaged. "
-        "The API and its workers must share one --data."
-    )
+    raise DamagedStep(step.id, step.number)
 
 
 def checked(step: StepRecord, blob: bytes) -> bytes | None:
@@ -42,7 +39,7 @@ def checked(step: StepRecord, blob: bytes) -> bytes | None:
             return message
         # Neither H.264 nor the inverse depth can hold a long run of zeros.
         zeroed = any(_ZEROED_BLOCK in parts[name] for name in ("init", "fragment", "depth"))
-        if not zeroed and messages.pack(header, **parts) == blob:
+        if not zeroed and messages.packed_size(blob) == len(blob):
             return blob
     return None
 

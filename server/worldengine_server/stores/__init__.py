@@ -1,6 +1,7 @@
 """Where bytes are kept: Redis or SQLite behind `base.Store`, and `blobs.Blobs` for large ones."""
 
 from worldengine.errors import InvalidInput, UnreadableSnapshot
+from worldengine_server.stores import archives
 from worldengine_server.stores.base import Store, WriteBatch
 from worldengine_server.stores.blobs import Blobs
 
@@ -23,6 +24,6 @@ def open_store(redis_url: str | None, data: str) -> Store:
 
     if store.get("meta", ["format"]) == [None]:
         store.apply(WriteBatch([("meta", "format", None)], [("meta", "format", FORMAT)]))
-    if store.get("meta", ["format"]) != [FORMAT]:
+    if store.get("meta", ["format"]) not in ([FORMAT], [archives.FORMAT]):
         raise UnreadableSnapshot("A later release wrote this store; upgrade worldengine.")
     return store

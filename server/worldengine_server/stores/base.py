@@ -39,6 +39,9 @@ class WriteBatch:
 class Store(Protocol):
     """Safe across threads and processes. Any call may raise `StoreUnavailable`."""
 
+    in_memory: bool
+    """Whether all that it holds takes memory, so that idle sessions should be archived."""
+
     def get(self, table: str, keys: Sequence[str]) -> list[bytes | None]: ...
 
     def keys(self, table: str) -> set[str]: ...

@@ -42,6 +42,8 @@ return found
 
 
 class RedisStore:
+    in_memory = True
+
     def __init__(self, url: str) -> None:
         try:
             # No retries: redis-py would run a write twice when only its answer was lost.

@@ -37,6 +37,8 @@ T = TypeVar("T")
 
 
 class SqliteStore:
+    in_memory = False
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = Lock()

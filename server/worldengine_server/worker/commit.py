@@ -4,16 +4,18 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from worldengine.arrays import Pixels
+from worldengine.errors import DiskFull
 from worldengine.geometry.cloud import Cloud
 from worldengine.io.video import encode_segment
 from worldengine.snapshot import Snapshot
 from worldengine.world import Step
 from worldengine_server import messages
-from worldengine_server.errors import StoreUnavailable
+from worldengine_server.errors import DataUnavailable, StoreUnavailable
 from worldengine_server.state import jobs, lineage, snapshots, videos
 from worldengine_server.state.database import Change, Database
 from worldengine_server.state.records import (
@@ -160,10 +162,16 @@ class Committer:
 
 
 def _commit_export(claim: Claim, export: Export, job: Job) -> None:
+    outcome = Outcome("")
     if export.encode:
-        claim.db.blobs.put(job.answer(claim.session), export.encode())
-    if not jobs.finish(claim.change(), claim.session, job, Outcome("")).apply():
-        claim.db.blobs.remove([job.answer(claim.session)])
+        file = export.encode()
+        try:
+            claim.db.blobs.put(job.answer(claim.session), file)
+        except (DiskFull, DataUnavailable):
+            outcome = Outcome("", answer=file)
+    if not jobs.finish(claim.change(), claim.session, job, outcome).apply():
+        with suppress(DataUnavailable):
+            claim.db.blobs.remove([job.answer(claim.session)])
         raise Superseded
 
 
@@ -173,7 +181,7 @@ def _commit_step(claim: Claim, before: Head | None, draft: Draft, job: Job | Non
     head = Head(draft.setup, draft.record) if draft.setup else before
     assert head
     jobs.check_room(session, before)
-    record, message = _encode(draft, head.epoch, session.fps)
+    record, message = encode_step(draft, head.epoch, session.fps)
     after = replace(
         head,
         step=record,
@@ -196,13 +204,15 @@ def _commit_step(claim: Claim, before: Head | None, draft: Draft, job: Job | Non
         if not _apply_once(claim, change.put(USED, session.id, db.now()), record):
             raise Superseded
     except Exception:
-        db.blobs.remove(db.blobs.matching(f"{session.id}/*-{record.id}"))
+        with suppress(DataUnavailable):
+            db.blobs.remove(db.blobs.matching(f"{session.id}/*-{record.id}"))
         raise
-    db.blobs.remove(obsolete)
+    with suppress(DataUnavailable):  # the step stands, and these go with the session
+        db.blobs.remove(obsolete)
     return after
 
 
-def _encode(draft: Draft, epoch: int, fps: int) -> tuple[StepRecord, bytes]:
+def encode_step(draft: Draft, epoch: int, fps: int) -> tuple[StepRecord, bytes]:
     started, record = time.perf_counter(), draft.record
     segment = encode_segment(draft.step.frames, fps)
     timings = record.timings | {"encode": time.perf_counter() - started}

@@ -3,8 +3,8 @@
 import logging
 from collections import Counter
 
-from worldengine.errors import StepFailed, WorldEngineError
-from worldengine_server.errors import Quarantined
+from worldengine.errors import DiskFull, StepFailed, WorldEngineError
+from worldengine_server.errors import Damaged, DataUnavailable, Quarantined
 from worldengine_server.state import jobs
 from worldengine_server.state.records import STRIKES
 from worldengine_server.worker.commit import Claim
@@ -51,7 +51,7 @@ class CrashCounter:
 def explain(error: Exception, session_id: str) -> WorldEngineError:
     """Log an error, and give the one that the caller should see."""
     if isinstance(error, WorldEngineError):
-        if isinstance(error, StepFailed | Quarantined):
+        if isinstance(error, StepFailed | Quarantined | DiskFull | DataUnavailable | Damaged):
             log.warning("%s", error, extra={"session": session_id})
         return error
     log.error("A step failed", exc_info=error, extra={"session": session_id})

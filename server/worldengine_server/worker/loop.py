@@ -149,8 +149,9 @@ class Worker:
         self._balance_due = now + BALANCE_S
         pool = jobs.read_pool(self._db)
         mine = {s: lease for s, lease in pool.leases.items() if lease.worker == self.name}
-        for session_id in self._sessions.keys() - mine.keys():
-            self._sessions.pop(session_id).close()
+        for session in list(self._sessions.values()):
+            if session.fenced_out or session.id not in mine:
+                self._sessions.pop(session.id).close()
         if self._drain_ends:
             self._hand_over(pool)
             return
@@ -203,6 +204,7 @@ class Worker:
             change.drop(WORLD.of(session_id)).drop(LIVE.of(session_id))
         if released := change.apply():
             self._sessions.pop(session_id).close()
+        session.stale = True
         return released
 
     def _hand_over(self, pool: Pool) -> None:

@@ -4,6 +4,7 @@ import io
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile
 from time import perf_counter
 from typing import Any
 
@@ -18,8 +19,17 @@ from worldengine.world import Step, World
 from worldengine_server.state import lineage, snapshots
 from worldengine_server.state.database import new_id
 from worldengine_server.state.records import Act, Job, SetupRecord, StepRecord
-from worldengine_server.worker.commit import Committer, Draft, Export, Inspection, Result
+from worldengine_server.state.snapshots import RestorePoint
+from worldengine_server.worker.commit import (
+    Committer,
+    Draft,
+    Export,
+    Inspection,
+    Result,
+    encode_step,
+)
 from worldengine_server.worker.models import Models
+from worldengine_server.worker.recovery import completed
 
 MAP_EVERY_S = 2
 RECENT_STEPS, RECENT_BYTES = 64, 200_000_000
@@ -56,6 +66,7 @@ class ModelRunner:
         self.inspected_until = 0.0
         self._db, self._session = committer.claim.db, committer.claim.session
         self._in_background, self._models, self._recent = committer.background, models, recent
+        self._committer = committer
         self._inputs: Future[Any] | None = None
         self._spent = self._resumed = 0.0
 
@@ -94,29 +105,32 @@ class ModelRunner:
             **(job.settings.model_dump() if job.settings else {}),
         )
         self.at, timings = new_id(), {"start": perf_counter() - started}
-        step = Step(0, world.frame[None], world.pose[None], world.depth, prompt, timings)
         camera, settings = world.setup.camera, world.setup.settings
         setup = SetupRecord(camera, settings, world.setup.depth_source, self.at)
-        return replace(self._draft(None, None, step), setup=setup)
+        return replace(self._draft(None, None, self._photo(timings)), setup=setup)
 
-    def rebuild(self, target: StepRecord) -> Work[None]:
+    def rebuild(self, target: StepRecord, however_far: bool = False) -> Work[None]:
         """Replay up to `target`: from `at` if that is on the way, else from a snapshot."""
         if self.at == target.id:
             return
-        db, session = self._db, self._session
-        manifest = snapshots.snapshot_for(db, session, target)
-        line = lineage.steps_up_to(db, session, target, manifest.number)
-        ids = [step.id for step in line]
+        db, session, damaged = self._db, self._session, {}
+        first = target if however_far else snapshots.snapshot_for(db, session, target)
+        line = lineage.steps_up_to(db, session, target, first.number)
         self.rebuilding, started = True, perf_counter()
         try:
-            if self.at not in ids:
-                self.close()
-                self._inputs = self._in_background(snapshots.load_snapshot, db, session, manifest)
+            if self.at not in {step.id for step in line}:
+                self._inputs = self._in_background(snapshots.load_nearest, db, session, target)
                 yield
-                self.world, self.at = self._models.engine.restore(self._inputs.result()), ids[0]
-            for step in line[ids.index(self.at) + 1 :]:
-                yield
-                yield from self._follow(step.id, step.poses, step.prompt)
+                point: RestorePoint = self._inputs.result()
+                line, damaged = point.line, point.damaged
+                if self.at not in {step.id for step in line}:
+                    self._restore(point)
+            for step in dropwhile(lambda step: step.id != self.at, line):
+                if step.id != self.at:
+                    yield
+                    yield from self._follow(step.id, step.poses, step.prompt)
+                if files := damaged.get(step.id):
+                    self._in_background(snapshots.mend, db, session, files, self.world.snapshot())
         finally:
             self.rebuilding = False
         self._models.record(session.model, {"restore": perf_counter() - started})
@@ -148,11 +162,35 @@ class ModelRunner:
             return Export(partial(_npy, (step or self.world).depth))
         return Export(partial(encode_png, step.frames[job.index] if step else self.world.frame))
 
+    def redo_video(self, target: StepRecord) -> Work[Export]:
+        """The step's message, for a blob that has been damaged."""
+        step, mapped = self._recent.get((self._session.id, target.id)), target.mapped == target.id
+        if step is None and target.parent:
+            parent = lineage.read_step(self._db, self._session, target.parent)
+            yield from self.rebuild(parent, however_far=True)
+            step = yield from self._follow(target.id, target.poses, target.prompt)
+        elif step is None or mapped:
+            yield from self.rebuild(target, however_far=True)
+        cloud = self.world.state.cloud if mapped else None
+        draft = Draft(target, step or self._photo({}), None, cloud, None)
+        return Export(lambda: encode_step(draft, 0, self._session.fps)[1])
+
     def close(self) -> None:
         if self.at:
             self.at = None
             self.world.close()
             del self.world
+
+    def _restore(self, point: RestorePoint) -> None:
+        self.close()
+        engine, head = self._models.engine, self._committer.head
+        assert head
+        snapshot = completed(point, engine, self._session.model, head.setup)
+        self.world, self.at = engine.restore(snapshot), point.line[0].id
+
+    def _photo(self, timings: dict[str, float]) -> Step:
+        state, depth = self.world.state, self.world.depth
+        return Step(0, state.frame[None], state.pose[None], depth, state.prompt, timings)
 
     def _clock(self) -> float:
         """The seconds spent in `run`, which leave out the pauses in which other sessions ran."""

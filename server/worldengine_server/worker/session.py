@@ -12,6 +12,7 @@ from worldengine_server.messages import Error
 from worldengine_server.state import jobs, lineage
 from worldengine_server.state.records import (
     CONTROLS,
+    FENCES,
     HEADS,
     INSPECTED_UNTIL,
     JOBS,
@@ -53,6 +54,8 @@ class ActiveSession:
         """Whether a viewer is controlling it, and this worker has reserved the time for that."""
         self.leaving = False
         """Set while the worker drains, so that no new work starts."""
+        self.fenced_out = False
+        """Whether the store has another fence, as after a takeover or when it has gone back."""
         self.active_at = time.monotonic()
         self._db, self._models, self._recent, self._notify = claim.db, models, recent, notify
         self._spec = models.engine.spec(self.model)
@@ -127,6 +130,8 @@ class ActiveSession:
             raise Superseded
         if job and job.kind != "act":
             target = lineage.read_step(self._db, self.claim.session, job.step) if job.step else last
+            if job.kind == "video":
+                return self.runner.redo_video(target)
             return self.runner.export(job, target)
         jobs.check_room(self.claim.session, self.committer.head)
         if self.runner.at != last.id:
@@ -141,8 +146,10 @@ class ActiveSession:
         return self.runner.step(last, act, self.runner.world.plan(action), job.prompt, not rest)
 
     def _refresh(self) -> None:
-        cells = ((table, self.id) for table in (HEADS, LEASES, CONTROLS, INSPECTED_UNTIL))
-        head, lease, control, inspected, queued = self._db.gather(*cells, (JOBS.of(self.id), None))
+        cells = [(table, self.id) for table in (HEADS, LEASES, FENCES, CONTROLS, INSPECTED_UNTIL)]
+        found = self._db.gather(*cells, (JOBS.of(self.id), None))
+        head, lease, fence, control, inspected, queued = found
+        self.fenced_out = fence != self.claim.fence
         self.stale, self._read_at, before = False, time.monotonic(), self.committer.head
         if self.working and before and (head is None or head.epoch != before.epoch):
             self.fail(Superseded())

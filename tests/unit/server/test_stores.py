@@ -101,7 +101,7 @@ def test_the_clock_is_unix_time(store):
 
 
 def test_another_format_is_refused(store, connect):
-    store.apply(WriteBatch(writes=[("meta", "format", b"2")]))
+    store.apply(WriteBatch(writes=[("meta", "format", b"3")]))
     with pytest.raises(UnreadableSnapshot, match="upgrade"):
         connect()
 
