@@ -121,9 +121,9 @@ class Server(Process):
 
     def wait_unready(self, storage, fault, words):
         """Until `/readyz`, the metrics and the log all name a fault of the storage."""
-        wait_until(lambda: words in self.http.get("/readyz").text, f"/readyz to say {words}")
-        assert self.http.get("/readyz").status_code == 503
-        assert self.metric("worldengine_storage_fault", storage=storage, fault=fault) == 1
+        wait_until(lambda: self.metric("worldengine_storage_fault", storage=storage, fault=fault))
+        unready = self.http.get("/readyz")
+        assert (unready.status_code, words in unready.text) == (503, True), unready.text
         assert any(record.get("storage") == storage for record in self.records())
 
     def create(self, photo=PHOTO, depth=None, **fields):
