@@ -1,8 +1,7 @@
 """H.264 in MP4: a fragment for each step, and whole files made from fragments."""
 
 import io
-import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -15,6 +14,7 @@ from PIL import Image
 
 from worldengine.arrays import Pixels
 from worldengine.errors import InvalidInput
+from worldengine.io import mp4
 
 _CRF = 23
 # A step is encoded whole, so threads that each take a frame delay nothing. Their number is fixed,
@@ -34,6 +34,11 @@ class Segment:
 
     init: bytes
     fragment: bytes
+
+    @property
+    def clip(self) -> bytes:
+        """A whole MP4 of this step alone."""
+        return self.init + self.fragment
 
 
 def encode_segment(frames: Pixels, fps: int) -> Segment:
@@ -56,23 +61,10 @@ def write_mp4(path: Path, clips: Iterable[Pixels], fps: int, crf: int = _CRF) ->
         partial.replace(path)
 
 
-def join(segments: Iterable[Segment]) -> Iterator[bytes]:
+def join(segments: Sequence[Segment]) -> Iterator[bytes]:
     """An ordinary, seekable MP4 of the segments, in pieces. Nothing is re-encoded."""
-    with TemporaryDirectory(prefix="worldengine-") as folder:
-        path = Path(folder, "joined.mp4")
-        with (
-            av.open(_Reader(_in_sequence(segments)), "r", "mp4") as source,
-            av.open(path, "w", options=_SEEKABLE) as target,
-        ):
-            stream = target.add_stream_from_template(source.streams.video[0])
-            for packet in source.demux():
-                if packet.size:
-                    packet.stream = stream
-                    target.mux(packet)
-        file = path.open("rb")
-    with file:
-        while piece := file.read(1 << 20):
-            yield piece
+    yield mp4.lay_out(segment.clip for segment in segments).header
+    yield from (mp4.payload(segment.fragment) for segment in segments)
 
 
 def read_mp4(source: Path | bytes) -> Pixels:
@@ -112,31 +104,3 @@ def _encode(
         frame.pts, frame.time_base, frame.duration = number, Fraction(1, fps), 1
         container.mux(stream.encode(frame))
     container.mux(stream.encode())
-
-
-def _in_sequence(segments: Iterable[Segment]) -> Iterator[bytes]:
-    """One fragmented MP4, with each fragment's start time moved to the end of the one before."""
-    start = 0
-    for segment in segments:
-        if start == 0:
-            yield segment.init
-        data = bytearray(segment.fragment)
-        (frame_duration,) = struct.unpack_from(">I", data, data.index(b"tfhd") + 12)
-        (frames,) = struct.unpack_from(">I", data, data.index(b"trun") + 8)
-        struct.pack_into(">Q", data, data.index(b"tfdt") + 8, start)
-        start += frames * frame_duration
-        yield bytes(data)
-
-
-class _Reader:
-    """Lets the demuxer read from an iterator."""
-
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces = pieces
-        self._piece = io.BytesIO()
-
-    def read(self, size: int) -> bytes:
-        if not (data := self._piece.read(size)):
-            self._piece = io.BytesIO(next(self._pieces, b""))
-            data = self._piece.read(size)
-        return data

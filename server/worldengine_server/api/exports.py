@@ -1,30 +1,26 @@
 """Routes that give video, pictures, depth, the cloud and the path."""
 
-from collections.abc import Iterable, Sequence
 from functools import partial
-from tempfile import NamedTemporaryFile
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import APIRouter, Depends, Path, Query, Response
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
-from starlette.types import Receive, Scope, Send
 
 from worldengine.errors import InvalidInput
 from worldengine.io.trajectory import format_trajectory
-from worldengine.io.video import join
 from worldengine_server.api import pictures
 from worldengine_server.api.answers import ask, mending
 from worldengine_server.api.service import App, Own, Service
+from worldengine_server.api.video_files import MP4
 from worldengine_server.state import lineage
 from worldengine_server.state.database import new_id
-from worldengine_server.state.records import Job, StepRecord
+from worldengine_server.state.records import Job, SessionRecord, StepRecord
 
 router = APIRouter(prefix="/sessions/{id}", tags=["exports"], default_response_class=Response)
 
 THUMBNAIL_WIDTH = 320
-MP4, PNG, JPEG, BYTES = "video/mp4", "image/png", "image/jpeg", "application/octet-stream"
+PNG, JPEG, BYTES = "image/png", "image/jpeg", "application/octet-stream"
 
 _FOR_GOOD = {"Cache-Control": "private, max-age=86400, immutable"}
 
@@ -43,14 +39,10 @@ def _gives(media_type: str) -> dict[int | str, dict[str, Any]]:
 
 
 @router.get("/video.mp4", responses=_gives(MP4))
-async def session_video(session: Own, app: App) -> Response:
+async def session_video(session: Own, app: App, request: Request) -> Response:
     """The whole walk. Before the first step, the photo."""
-
-    def video() -> Response:
-        last = app.sessions.head(session).step
-        return _video(app, lineage.steps_up_to(app.db, session, last, 1), {})
-
-    return await mending(app, session, partial(run_in_threadpool, video))
+    head = await run_in_threadpool(app.sessions.head, session)
+    return await _video(app, session, 1, head.step, request)
 
 
 @router.get("/trajectory.txt", responses=_gives("text/plain"))
@@ -68,10 +60,11 @@ async def cloud(session: Own, app: App) -> Response:
 
 
 @router.get("/steps/{step}/video.mp4", responses=_gives(MP4))
-async def act_video(step: NamedStep, session: Own, app: App) -> Response:
+async def act_video(step: NamedStep, session: Own, app: App, request: Request) -> Response:
     """The step's act, up to and with that step."""
-    steps = await run_in_threadpool(lineage.act_steps, app.db, session, step)
-    return await mending(app, session, partial(run_in_threadpool, _video, app, steps, _FOR_GOOD))
+    video = await _video(app, session, lineage.first_of_act(step), step, request)
+    video.headers.update(_FOR_GOOD)
+    return video
 
 
 @router.get("/steps/{step}/frame.png", responses=_gives(PNG))
@@ -103,20 +96,8 @@ async def thumbnail(step: NamedStep, session: Own, app: App) -> Response:
     return Response(picture, headers=_FOR_GOOD, media_type=JPEG)
 
 
-def _video(app: Service, steps: Sequence[StepRecord], headers: dict[str, str]) -> Response:
-    pieces = join(pictures.segment(app.db, step) for step in steps)
-    return _Spooled(pieces, headers | {"ETag": f'"{steps[-1].id}"'}, MP4)
-
-
-class _Spooled(FileResponse):
-    """Sent from a temporary file, so that it has a length and players can seek in it."""
-
-    def __init__(self, pieces: Iterable[bytes], headers: dict[str, str], media_type: str) -> None:
-        self._file = NamedTemporaryFile(prefix="worldengine-")  # noqa: SIM115
-        self._file.writelines(pieces)
-        self._file.flush()
-        super().__init__(self._file.name, headers=headers, media_type=media_type)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._file:
-            await super().__call__(scope, receive, send)
+async def _video(
+    app: Service, session: SessionRecord, first: int, last: StepRecord, request: Request
+) -> Response:
+    respond = partial(app.video_files.respond, session, first, last.id, request.headers)
+    return await mending(app, session, partial(run_in_threadpool, respond))

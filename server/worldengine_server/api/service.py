@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated
 
-from anyio import CapacityLimiter
 from fastapi import Depends, Path
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import HTTPConnection
@@ -14,10 +13,12 @@ from starlette.requests import HTTPConnection
 from worldengine.errors import InvalidInput, ModelUnavailable
 from worldengine_server.api.access import Access
 from worldengine_server.api.channels import Channels
+from worldengine_server.api.decoders import Decoders
 from worldengine_server.api.health import StorageHealth
 from worldengine_server.api.metrics import Metrics
 from worldengine_server.api.problems import Failed
 from worldengine_server.api.upkeep import keep_up
+from worldengine_server.api.video_files import VideoFiles
 from worldengine_server.errors import NotFound, StoreUnavailable
 from worldengine_server.schemas import ModelInfo, Problem
 from worldengine_server.state import jobs
@@ -41,8 +42,8 @@ class Service:
         self.sessions = Sessions(db, limits)
         self.health = StorageHealth(db)
         self.metrics = Metrics(db, self.health)
-        self.decoders = CapacityLimiter(2)
-        """A large photo takes hundreds of megabytes to open."""
+        self.decoders = Decoders()
+        self.video_files = VideoFiles(db)
         self._waiters: dict[asyncio.Event, bytes] = {}
 
     @asynccontextmanager

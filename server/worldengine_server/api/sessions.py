@@ -4,9 +4,9 @@ import asyncio
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any
 
-from anyio import to_thread
 from fastapi import APIRouter, BackgroundTasks, Body, Form, Header, Query, Response, UploadFile
 from pydantic import Field, field_validator
 from starlette.concurrency import run_in_threadpool
@@ -95,7 +95,8 @@ async def create_session(
         raise InvalidInput("image: send a photo in this field of a multipart form.")
     settings = Settings(**form.model_dump(include=set(Settings.model_fields)))
     model = await app.ready_model(form.model)
-    scene = await to_thread.run_sync(_scene, form, model, limiter=app.decoders)
+    files = [file for file in (form.image, form.depth) if file]
+    scene = await app.decoders.open(partial(_scene, form, model), files)
     request = scene, model.name, form.prompt, settings.model_dump_json()
     requester = _requester(owner, retry_key, *request)
     job = Job("", "start", settings=settings, prompt=form.prompt)
@@ -248,10 +249,10 @@ def _requester(owner: str, retry_key: str | None, *request: str | bytes) -> Requ
     return Requester(owner, digest(retry_key), digest(*request)) if retry_key else Requester(owner)
 
 
-def _scene(form: NewSession, model: ModelInfo) -> bytes:
+def _scene(form: NewSession, model: ModelInfo, memory: float) -> bytes:
     if not form.image:
         return b""
     # A browser sends a file field that was left blank, with no name and no content.
     depth = form.depth.file if form.depth and (form.depth.filename or form.depth.size) else None
     size = model.width, model.height
-    return open_scene(form.image.file, size, depth, form.intrinsics).to_bytes()
+    return open_scene(form.image.file, size, depth, form.intrinsics, memory).to_bytes()

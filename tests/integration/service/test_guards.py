@@ -1,18 +1,26 @@
 """What one caller can make the API hold or wait for, and how a waiting call ends."""
 
+import io
 import json
+import re
 import socket
-from concurrent.futures import ThreadPoolExecutor
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from http.client import HTTPResponse
+from pathlib import Path
 from select import select
 
 import httpx
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
 from tests.support.puppet import PUPPET, Gate
-from tests.support.servers import Server, problem, wait_until
+from tests.support.servers import Server, problem, serve, wait_until
+from worldengine.io.photo import MAX_BYTES
 
 ALICE, BOB = "alice-key-0123456789", "bob-key-0123456789"
 IMPATIENT = """
@@ -144,6 +152,66 @@ def test_unfinished_bodies_count_against_their_own_key_only(server, session):
         as_bob = {"Authorization": f"Bearer {BOB}"}
         assert server.http.post(path, json=body, headers=as_bob).status_code == 404
     wait_until(lambda: server.http.post(path, json=body).status_code == 422)
+
+
+def saved(image, format, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def test_a_large_upload_opens_and_one_too_costly_is_refused(server):
+    size = 4000, 3000
+    files = {"image": Image.new("1", size), "depth": Image.new("I;16", size, 3000)}
+    files = {name: saved(image, "PNG", compress_level=1) for name, image in files.items()}
+    assert server.http.post("/sessions", files=files).json()["depth_source"] == "given"
+
+    jpeg = bytearray(saved(Image.new("CMYK", (8, 8)), "JPEG", progressive=True))
+    struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc2") + 5, 10_000, 12_000)
+    refused = server.http.post("/sessions", files={"image": bytes(jpeg)})
+    assert problem(refused) == (413, "too_large")
+    assert "MB to open" in refused.json()["detail"]
+
+
+@pytest.mark.soak
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_twenty_of_the_largest_uploads_at_once_take_under_a_gigabyte(tmp_path):
+    """Of each costly format, the most pixels that it may have, padded to the largest file."""
+
+    def largest(mode, size, format, **options):
+        colour = 3000 if mode == "I;16" else (9, 99, 199, 128)[: len(mode)]
+        return saved(Image.new(mode, size, colour), format, **options).ljust(MAX_BYTES, b"\0")
+
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    kinds = [
+        {
+            "image": largest("RGBA", (10_000, 12_000), "PNG", compress_level=1, exif=turned),
+            "depth": largest("I;16", (12_000, 10_000), "PNG", compress_level=1),
+        },
+        {"image": largest("RGB", (12_000, 9800), "JPEG", progressive=True, subsampling=0)},
+        {"image": largest("RGBA", (8300, 6150), "WEBP", lossless=True, method=0, quality=0)},
+        {"image": largest("RGBA", (7000, 5100), "AVIF", speed=10, subsampling="4:4:4")},
+        {
+            "image": largest(
+                "RGBA", (8300, 6150), "TIFF", compression="tiff_lzw", strip_size=2**30, exif=turned
+            )
+        },
+    ]
+    with serve(tmp_path, models=["preview"]) as server, ThreadPoolExecutor(20) as pool:
+        send = partial(server.http.post, "/sessions", timeout=600)
+        uploads = [pool.submit(send, files=files) for files in kinds * 4]
+        ordinary_s = []
+        while not all(upload.done() for upload in uploads):
+            started = time.monotonic()
+            server.create()
+            ordinary_s.append(time.monotonic() - started)
+            wait(uploads, timeout=2)
+        status = Path(f"/proc/{server.pid}/status").read_text()
+    assert [upload.result().status_code for upload in uploads] == [201] * 20
+    peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
+    print(f"\nPeak {peak / 1e6:.0f} MB; an ordinary photo meanwhile: {np.median(ordinary_s):.2f} s")
+    assert peak < 1e9
 
 
 def test_an_act_that_outlasts_the_shutdown_is_told_to_retry(server, session, tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -42,6 +43,32 @@ def walked(server, *actions, **fields):
     for keys in actions:
         server.act(session, keys=keys)
     return session
+
+
+def test_any_range_of_a_video_is_that_part_of_the_whole(server):
+    url = f"/sessions/{walked(server, *'wad')}/video.mp4"
+    whole = server.get(url)
+    data, etag = whole.content, whole.headers["ETag"]
+    cuts = [0, 1, *range(700, len(data), len(data) // 7), len(data) - 1]
+    ranges = {f"{a}-{b}": data[a : b + 1] for a, b in pairwise(cuts)}
+    ranges |= {"0-": data, "900-": data[900:], "-5": data[-5:], "5-99999999": data[5:]}
+    for asked, expected in ranges.items():
+        part = server.http.get(url, headers={"Range": f"bytes={asked}", "If-Range": etag})
+        assert (part.status_code, part.content) == (206, expected)
+    assert part.headers["Content-Range"] == f"bytes 5-{len(data) - 1}/{len(data)}"
+    for headers in ({"Range": "bytes=0-1,5-6"}, {"Range": "bytes=0-1", "If-Range": '"older"'}):
+        assert server.http.get(url, headers=headers).content == data
+    assert problem(server.http.get(url, headers={"Range": f"bytes={len(data)}-"}))[0] == 416
+
+
+def test_a_later_range_reads_only_the_steps_that_it_covers(server):
+    session = server.create()
+    act = server.act(session, keys="w", seconds=0.75)
+    end = server.http.get(act["video_url"], headers={"Range": "bytes=-2"}).content
+    (first_step,) = server.data.glob(f"blobs/{session}/*{act['steps'][0]['id']}")
+    first_step.unlink()
+    assert server.http.get(act["video_url"], headers={"Range": "bytes=-2"}).content == end
+    assert not first_step.exists()  # to have read it is to have had it made again
 
 
 def test_an_act_gives_exactly_what_the_library_does(server):

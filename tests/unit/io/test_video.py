@@ -22,6 +22,17 @@ def test_segments_join_into_one_seekable_file_with_true_colours():
         assert [frame.time for frame in container.decode()] == [i / 16 for i in range(21)]
 
 
+def test_a_joined_file_has_its_length_and_seeks_to_any_step():
+    colours = np.random.default_rng(0).integers(256, size=(24, 3))
+    segments = [encode_segment(flat(part), 25) for part in np.split(colours, 3)]
+    with av.open(io.BytesIO(b"".join(join(segments)))) as container:
+        assert container.duration == 24 * av.time_base // 25
+        container.seek(19 * av.time_base // 25)
+        frame = next(container.decode())
+    assert frame.time == 16 / 25
+    assert np.abs(frame.to_ndarray(format="rgb24")[24, 32] - colours[16]).max() <= 6
+
+
 def test_a_failed_walk_leaves_the_old_file(tmp_path):
     def clips():
         yield flat([(9, 9, 9)])
