@@ -159,8 +159,10 @@ class Channels:
         self._listener = listener
         self._open: dict[str, Channel] = {}
 
-    def viewers_of(self, owner: str) -> int:
-        return sum(len(c.viewers) for c in self._open.values() if c.session.owner == owner)
+    def streams_of(self, owner: str, spectators: bool) -> int:
+        """How many streams a key has open, or else how many its links' spectators have."""
+        own = (channel for channel in self._open.values() if channel.session.owner == owner)
+        return sum((v.token is not None) == spectators for channel in own for v in channel.viewers)
 
     async def join(self, session: SessionRecord, viewer: Viewer) -> Channel:
         db, stream = self._db, LIVE.of(session.id).name

@@ -75,8 +75,13 @@ class Connection:
     async def run(self) -> None:
         app, session, viewer = self._app, self._session, self._viewer
         hello = await run_in_threadpool(self._hello)
-        if app.channels.viewers_of(session.owner) >= app.limits.viewers:
-            raise AtCapacity(f"This key has {app.limits.viewers} streams open. Close one first.")
+        spectator, limit = viewer.token is not None, app.limits.viewers
+        if app.channels.streams_of(session.owner, spectator) >= limit:
+            raise AtCapacity(
+                f"This world's owner has {limit} spectators already. Try again later."
+                if spectator
+                else f"This key has {limit} streams open. Close one first."
+            )
         tasks = []
         try:
             await app.channels.join(session, viewer)

@@ -28,7 +28,7 @@ from worldengine_server.state.records import (
 )
 
 MAX_QUEUED = 64
-"""Calls that wait on one session, and new sessions that wait for one model."""
+"""Calls that wait on one session, and one key's new sessions that wait for one model."""
 MAX_STRIKES = 3
 PATIENCE_S = 30
 """How long a call waits for a worker or the store to come, or to come back."""
@@ -43,16 +43,21 @@ def read_pool(db: Database) -> Pool:
     return Pool(now, leases, {name: w for name, w in workers.items() if w.expires > now})
 
 
-def admit(db: Database, model: str, may_queue: bool = False) -> None:
-    """Refuse a newcomer unless a slot is free, or held by a session that is doing nothing."""
-    pool = read_pool(db)
-    slots = pool.slots(model)
-    leases = {session: lease for session, lease in pool.leases.items() if lease.model == model}
-    taken = len(leases) - (MAX_QUEUED if may_queue else 0)
-    for session, lease in leases.items():
+def admit(db: Database, session: SessionRecord, may_queue: bool = False) -> None:
+    """Refuse a session that needs a slot, if all are busy and its key has its share of them."""
+    pool, model = read_pool(db), session.model
+    slots, shares = pool.slots(model), pool.shares(model)
+    leases = {other: lease for other, lease in pool.leases.items() if lease.model == model}
+    own = [lease for lease in leases.values() if lease.owner == session.owner]
+    if len(own) < max(shares.values(), default=0):
+        return
+    if may_queue and len(own) - shares[session.owner] < MAX_QUEUED:
+        return
+    taken = len(leases)
+    for other, lease in leases.items():
         if taken < slots:
             break
-        taken -= not busy(db, session, lease)
+        taken -= not busy(db, other, lease)
     if 0 < slots <= taken:
         raise AtCapacity(f"Every worker for {model} is busy. Try again in a moment.")
 
@@ -101,7 +106,7 @@ def submit(db: Database, session: SessionRecord, job: Job) -> None:
         if job.kind == "act":
             check_room(session, head)
         if lease is None:
-            admit(db, session.model)
+            admit(db, session)
         now = db.now()
         asked = max(now, lease.asked + 1e-6) if lease else now
         change = enqueue(db.change(), session, replace(job, queued=asked), lease)
@@ -112,7 +117,7 @@ def submit(db: Database, session: SessionRecord, job: Job) -> None:
 
 
 def enqueue(change: Change, session: SessionRecord, job: Job, lease: Lease | None) -> Change:
-    wanted = replace(lease or Lease(session.model, job.queued), asked=job.queued)
+    wanted = replace(lease or _new_lease(session, job.queued), asked=job.queued)
     change.swap(JOBS.of(session.id), job.id, None, job).swap(LEASES, session.id, lease, wanted)
     return wake(change, session.id, lease)
 
@@ -160,10 +165,11 @@ def set_control(
     """
     while True:
         now, change = db.now(), db.change().expect(SESSIONS, session.id, session)
-        control, after = replace(control, sent=now), lease or Lease(session.model, now)
+        control, after = replace(control, sent=now), lease or _new_lease(session, now)
         if not after.live(now):
             check_strikes(db.get(STRIKES, session.id))
-            after = replace(after, since=now, seated=False)
+            # A session that already waits for a slot keeps its place.
+            after = replace(after, since=now if after.worker else after.since, seated=False)
             change.post(POOL, b"")
         if after.live_until < now + LIVE_KEPT_S - 1:
             after = replace(after, live_until=now + LIVE_KEPT_S)
@@ -207,6 +213,10 @@ def read_head(db: Database, session: SessionRecord) -> Head:
 def check_exists(db: Database, session: SessionRecord) -> None:
     if db.get(SESSIONS, session.id) is None:
         raise NotFound(NO_SESSION)
+
+
+def _new_lease(session: SessionRecord, now: float) -> Lease:
+    return Lease(session.model, now, owner=session.owner)
 
 
 def _worth_retrying(outcome: Outcome) -> bool:

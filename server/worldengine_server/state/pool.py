@@ -3,12 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from worldengine_server.messages import Status
 from worldengine_server.schemas import ModelInfo
 from worldengine_server.state.records import Lease, WorkerStatus
 
 LEASE_S = 2.5
+EVICT_AFTER_S = 0.5
+"""A session waits this long before it displaces a busy one, so that idle ones leave first."""
+TURN_S = 30
+"""Where slots do not divide evenly, a key keeps the odd one this long."""
+IDLE_KEPT_S = 5
+"""How long a key's idle session keeps its slot from a key that holds more."""
 
 
 @dataclass(frozen=True)
@@ -23,46 +30,77 @@ class Pool:
         """Each model as the worker that is furthest along with it reports it."""
         rank = {"ready": 0, "loading": 1, "failed": 2}
         best: dict[str, ModelInfo] = {}
-        for worker in self._open_workers().values():
+        for worker in self._open_workers.values():
             for name, offer in worker.offers.items():
                 if name not in best or rank[offer.info.state] < rank[best[name].state]:
                     best[name] = offer.info
         return best
 
     def slots(self, model: str) -> int:
-        return sum(
-            w.offers[model].slots for w in self._open_workers().values() if model in w.offers
-        )
+        return sum(w.offers[model].slots for w in self._open_workers.values() if model in w.offers)
 
     def held(self, lease: Lease) -> bool:
         return lease.worker in self.workers
 
+    def shares(self, model: str) -> Counter[str]:
+        """How many of a model's slots each key holds."""
+        return Counter(v.owner for v in self.leases.values() if v.model == model and self.held(v))
+
     def waiting(self) -> list[str]:
-        """Sessions that lack a worker or reserved time: live ones first, then by age."""
+        """The queue: sessions that lack a worker or reserved time, in the order that they came."""
+        unserved = (session for session, lease in self.leases.items() if not self._served(lease))
+        return sorted(unserved, key=lambda session: (self.leases[session].since, session))
 
-        def turn(session: str) -> tuple[bool, float, str]:
-            return not self.leases[session].live(self.now), self.leases[session].since, session
-
-        return sorted((s for s, lease in self.leases.items() if not self._served(lease)), key=turn)
-
+    @cached_property
     def placements(self) -> dict[str, Lease]:
         """The new lease of each waiting session that fits somewhere.
 
         Every worker works this out for itself, and claims the sessions that fall to it.
         """
-        load = _Load(self)
-        placed = {}
+        load, placed = _Load(self), {}
+        awaited: set[str] = set()  # workers whose time a session further ahead is waiting for
         for session in self.waiting():
             lease = self.leases[session]
-            roomy = [name for name in self._open_workers() if load.has_slot(name, lease)]
-            timely = [n for n in roomy if lease.live(self.now) and load.has_time(n, lease.model)]
+            roomy = [name for name in self._open_workers if load.has_slot(name, lease)]
+            asked = [name for name in roomy if lease.live(self.now) and name not in awaited]
+            timely = [name for name in asked if load.has_time(name, lease.model)]
+            if not timely:
+                awaited.update(asked)
             if timely or (roomy and not self.held(lease)):
-                name = (
-                    lease.worker if lease.worker in timely else min(timely or roomy, key=load.rank)
-                )
-                placed[session] = replace(lease, worker=name, seated=bool(timely))
+                name = min(timely or roomy, key=lambda n: (n != lease.worker, load.rank(n)))
+                placed[session] = replace(lease, worker=name, seated=bool(timely), placed=self.now)
                 load.move(lease, placed[session])
         return placed
+
+    def slot_wanted(self, session: str, idle_s: float) -> bool:
+        """Whether a session that is doing nothing should give its slot to one in the queue."""
+        lease = self.leases[session]
+        shares = self.shares(lease.model)
+        return any(
+            not self.held(other)
+            and self._blocks(lease, waiter)
+            and (idle_s > IDLE_KEPT_S or shares[other.owner] <= shares[lease.owner])
+            for waiter, other in self._queue().items()
+        )
+
+    def evictions(self) -> set[str]:
+        """Busy sessions that go to the back of the queue, so that another key gets its share."""
+        held = {session: lease for session, lease in self.leases.items() if self.held(lease)}
+        evicted = set()
+        for waiter, wanting in self._queue().items():
+            rivals = {s: lease for s, lease in held.items() if self._blocks(lease, waiter)}
+            if not rivals or self.now - wanting.since < EVICT_AFTER_S:
+                continue
+            shares = Counter(lease.owner for lease in rivals.values())
+            *_, session = min(
+                (-shares[v.owner], v.reserved(self.now), v.placed, s) for s, v in rivals.items()
+            )
+            lease = rivals[session]
+            surplus = shares[lease.owner] - shares[wanting.owner]
+            had_turn = not lease.reserved(self.now) and self.now - lease.placed > TURN_S
+            if surplus > 1 or (surplus == 1 and had_turn):
+                evicted.add(session)
+        return evicted
 
     def status(self, session: str, model: str) -> Status:
         lease, info = self.leases.get(session), self.models().get(model)
@@ -76,16 +114,27 @@ class Pool:
             return Status(state="loading", progress=info.progress)
         if not info or info.state == "failed":
             return Status(state="reconnecting")
-        placed = self.placements() if lease else {}
-        if not lease or session in placed:
+        if session not in (queue := self._queue()):
             lost = lease and lease.worker and not worker
             return Status(state="reconnecting" if lost else "ready")
-        queue = [s for s in self.waiting() if self.leases[s].model == model and s not in placed]
-        return Status(state="queued", place=queue.index(session) + 1)
+        ahead = [waiter for waiter, other in queue.items() if other.model == model]
+        return Status(state="queued", place=ahead.index(session) + 1)
+
+    def _queue(self) -> dict[str, Lease]:
+        """The waiting sessions for which there is no room yet."""
+        return {s: self.leases[s] for s in self.waiting() if s not in self.placements}
+
+    def _blocks(self, lease: Lease, waiter: str) -> bool:
+        """Whether `lease` holds what a session waits for: a slot, or time on its own worker."""
+        wanting = self.leases[waiter]
+        if self.held(wanting):
+            return lease.worker == wanting.worker and lease.reserved(self.now)
+        return lease.model == wanting.model and lease.worker in self._open_workers
 
     def _served(self, lease: Lease) -> bool:
         return self.held(lease) and (lease.seated or not lease.live(self.now))
 
+    @cached_property
     def _open_workers(self) -> dict[str, WorkerStatus]:
         return {name: w for name, w in sorted(self.workers.items()) if not w.draining}
 
@@ -121,5 +170,5 @@ class _Load:
     def _count(self, lease: Lease, sign: int) -> None:
         if worker := self._pool.workers.get(lease.worker or ""):
             self._slots[lease.worker][lease.model] += sign
-            if lease.seated and lease.live(self._pool.now):
+            if lease.reserved(self._pool.now):
                 self._pace[lease.worker] += sign * worker.offers[lease.model].pace

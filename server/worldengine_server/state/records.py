@@ -171,9 +171,15 @@ class Lease:
     live_until: float = 0
     seated: bool = False
     """Whether the worker has reserved the time to keep up a live frame rate."""
+    owner: str = ""
+    placed: float = 0
+    """When it was given its worker."""
 
     def live(self, now: float) -> bool:
         return self.live_until > now
+
+    def reserved(self, now: float) -> bool:
+        return self.seated and self.live(now)
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ class Sessions:
         session = self._new(requester, model, fps)
 
         def stage(change: Change) -> None:
-            jobs.admit(self._db, model, may_queue)
+            jobs.admit(self._db, session, may_queue)
             self._db.blobs.put(f"{session.id}/scene", scene)
             job = replace(start, id=session.id, queued=session.created)
             jobs.enqueue(change, session, job, None)

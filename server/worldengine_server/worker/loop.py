@@ -128,7 +128,8 @@ class Worker:
         busy = {s for s in sessions if s.working or s.control}
         due, now = {s: s.due(contended=bool(busy - {s})) for s in sessions}, time.monotonic()
         self._next_due = min(due.values(), default=inf)
-        chosen = self._scheduler.pick({s.id: s.live for s in due if due[s] <= now}, now)
+        owners = {s.id: s.claim.session.owner for s in sessions}
+        chosen = self._scheduler.pick({s.id: s.live for s in due if due[s] <= now}, now, owners)
         return self._sessions[chosen] if chosen else None
 
     def _run(self, session: ActiveSession) -> None:
@@ -156,7 +157,7 @@ class Worker:
             self._hand_over(pool)
             return
 
-        placed = pool.placements()
+        placed = pool.placements
         # After an outage every lease has run out; give the others time to renew theirs.
         patient = now - self._reachable_since < 2 * HEARTBEAT_S
         unnoticed = {s: lease for s, lease in mine.items() if s not in self._sessions}
@@ -166,11 +167,19 @@ class Worker:
             if lease.worker == self.name and not (lost and patient):
                 self._claim(session_id, before, lease, lost)
 
-        wanted = {v.model for s, v in pool.leases.items() if not pool.held(v) and s not in placed}
+        self._make_room(pool)
+
+    def _make_room(self, pool: Pool) -> None:
+        """Release idle sessions, and busy ones whose key holds more than its share."""
+        evicted, freed = pool.evictions(), set()
         for session in sorted(self._sessions.values(), key=lambda s: s.active_at):
-            spare = session.model in wanted or now - session.active_at > self._config.idle_s
-            if spare and not session.working and self._release(session.id):
-                wanted.discard(session.model)
+            session.leaving, idle_s = session.id in evicted, time.monotonic() - session.active_at
+            if session.working or session.id in pool.placements:
+                continue
+            wanted = session.model not in freed and pool.slot_wanted(session.id, idle_s)
+            spare = session.leaving or wanted or idle_s > self._config.idle_s
+            if spare and self._release(session.id, even_if_busy=session.leaving):
+                freed.add(session.model)
 
     def _claim(self, session_id: str, before: Lease, after: Lease, lost: bool) -> None:
         change = self._db.change().swap(LEASES, session_id, before, after)
@@ -198,7 +207,10 @@ class Worker:
         if lease and jobs.busy(self._db, session_id, lease):
             if not even_if_busy:
                 return False
-            change.swap(LEASES, session_id, lease, replace(lease, worker=None, seated=False))
+            # A session that is handed over keeps its place. An evicted one goes to the back.
+            since = lease.since if self._drain_ends else self._db.now()
+            waiting = replace(lease, worker=None, seated=False, since=since)
+            change.swap(LEASES, session_id, lease, waiting)
         else:
             change.swap(LEASES, session_id, lease, None)
             change.drop(WORLD.of(session_id)).drop(LIVE.of(session_id))

@@ -53,7 +53,7 @@ class ActiveSession:
         self.live = False
         """Whether a viewer is controlling it, and this worker has reserved the time for that."""
         self.leaving = False
-        """Set while the worker drains, so that no new work starts."""
+        """Set when it is to be handed over or evicted, so that no new work starts."""
         self.fenced_out = False
         """Whether the store has another fence, as after a takeover or when it has gone back."""
         self.active_at = time.monotonic()
@@ -155,7 +155,7 @@ class ActiveSession:
             self.fail(Superseded())
         if not self.committer.pending:
             self.committer.head, self.committer.last = head, head and head.step
-        self.live = bool(lease and lease.seated and lease.live(self._db.now()))
+        self.live = bool(lease and lease.reserved(self._db.now()))
         self.walk.receive(control)
         self.runner.inspected_until = inspected or 0
         # Pictures and exports go first, or a long act would hold them up for minutes.

@@ -20,16 +20,16 @@ def worker(slots=4, realtime=2.5, model="m", state="ready", **fields):
     return WorkerStatus(NOW + 2, {model: Offer(info, slots)}, **fields)
 
 
-def batch(on=None, since=0):
-    return Lease("m", since, on)
+def batch(on=None, since=0, **fields):
+    return Lease("m", since, on, **fields)
 
 
-def live(on=None, since=0, seated=False):
-    return Lease("m", since, on, live_until=NOW + 1, seated=seated)
+def live(on=None, since=0, **fields):
+    return Lease("m", since, on, live_until=NOW + 1, **fields)
 
 
 def placed(leases, **workers):
-    return {s: lease.worker for s, lease in Pool(NOW, leases, workers).placements().items()}
+    return {s: lease.worker for s, lease in Pool(NOW, leases, workers).placements.items()}
 
 
 def test_a_session_goes_to_the_least_loaded_worker_that_has_its_model():
@@ -43,14 +43,60 @@ def test_a_session_stays_until_its_worker_is_lost():
     assert placed(leases, b=worker()) == {"s": "b", "t": "b"}
 
 
-def test_live_sessions_queue_before_batch_ones_and_then_by_age():
+def test_sessions_queue_in_the_order_that_they_came():
     leases = {"batch": batch(since=1), "late": live(since=3), "early": live(since=2)}
     pool = Pool(NOW, leases, {"a": worker(slots=1)})
-    assert [pool.status(session, "m") for session in ("early", "late", "batch")] == [
+    assert [pool.status(session, "m") for session in ("batch", "early", "late")] == [
         Status(state="ready"),
         Status(state="queued", place=1),
         Status(state="queued", place=2),
     ]
+
+
+def test_a_cheap_live_session_does_not_overtake_a_dear_one_that_waits_for_time():
+    offers = worker(realtime=1.1).offers | worker(realtime=5, model="cheap").offers
+    cheap = replace(live("a", seated=True), model="cheap")
+    leases = {"on": cheap, "dear": live("a", 1), "next": replace(cheap, since=2, seated=False)}
+    assert placed(leases, a=replace(worker(), offers=offers)) == {}
+
+
+def evicted(leases, **offer):
+    return Pool(NOW, leases, {"a": worker(**offer)}).evictions()
+
+
+def test_a_key_with_more_than_its_share_gives_up_its_oldest_batch_slot():
+    held = {
+        "walking": live("a", seated=True, owner="A", placed=NOW - 3),
+        "older": batch("a", owner="A", placed=NOW - 2),
+        "newer": batch("a", owner="A", placed=NOW - 1),
+    }
+    assert evicted(held | {"s": batch(owner="B")}, slots=3) == {"older"}
+    assert evicted(held | {"s": batch(owner="B")}, slots=4) == set()
+    assert evicted(held | {"s": batch(owner="A")}, slots=3) == set()
+    assert evicted(held | {"s": batch(owner="B", since=NOW)}, slots=3) == set()
+
+
+def test_keys_take_turns_at_an_odd_slot_unless_someone_is_walking_in_it():
+    def turn_ends(holder):
+        return bool(evicted({"h": replace(holder, owner="A"), "s": batch(owner="B")}, slots=1))
+
+    assert not turn_ends(batch("a", placed=NOW - 10))
+    assert turn_ends(batch("a", placed=NOW - 31))
+    assert not turn_ends(live("a", seated=True, placed=NOW - 31))
+
+
+def test_live_time_is_shared_between_keys_too():
+    walkers = {str(n): live("a", seated=True, owner="A", placed=n) for n in (1, 2)}
+    assert evicted(walkers | {"s": live("a", owner="B")}) == {"1"}
+    assert evicted(walkers | {"s": live("a", owner="A")}) == set()
+
+
+def test_a_key_keeps_its_share_between_two_calls():
+    held = {"a1": batch("a", owner="A"), "a2": batch("a", owner="A"), "b": batch("a", owner="B")}
+    pool = Pool(NOW, held | {"a3": batch(owner="A")}, {"a": worker(slots=3)})
+    assert pool.slot_wanted("a1", idle_s=0.1)
+    assert not pool.slot_wanted("b", idle_s=0.1)
+    assert pool.slot_wanted("b", idle_s=6)
 
 
 def test_a_live_session_moves_only_if_its_worker_has_no_time():
@@ -82,18 +128,18 @@ def test_placement_fills_but_never_exceeds_memory_and_frame_rate(liveness, slots
         str(i): live(since=i) if wants else batch(since=i) for i, wants in enumerate(liveness)
     }
     pool = Pool(NOW, leases, {str(i): worker(count) for i, count in enumerate(slots)})
-    chosen = pool.placements()
+    chosen = pool.placements
     assert len(chosen) == min(len(leases), sum(slots))
     for name, count in Counter(lease.worker for lease in chosen.values()).items():
         assert count <= slots[int(name)]
         assert sum(lease.seated for lease in chosen.values() if lease.worker == name) <= 2
-    assert replace(pool, leases=leases | chosen).placements() == {}
+    assert replace(pool, leases=leases | chosen).placements == {}
 
 
-def time_given(costs, liveness, turns=None, start=0.0):
+def time_given(costs, liveness, turns=None, start=0.0, owners=None):
     turns, now, given = turns or Scheduler(), start, Counter()
     while now < start + 100:
-        session = turns.pick(liveness, now)
+        session = turns.pick(liveness, now, owners)
         now += costs[session]
         given[session] += costs[session]
         turns.charge(session, liveness[session], costs[session], now, mid_step=False)
@@ -105,6 +151,13 @@ def test_time_is_shared_evenly_whatever_the_slices_and_however_late_one_joins():
     time_given(costs, {"short": False}, turns)
     given = time_given(costs, {"short": False, "long": False}, turns, start=100)
     assert given["short"] == pytest.approx(given["long"], abs=1.5)
+
+
+def test_keys_get_equal_time_however_many_sessions_each_has():
+    owners = dict.fromkeys("abcdefg", "many") | {"z": "one"}
+    given = time_given(dict.fromkeys(owners, 0.1), dict.fromkeys(owners, False), owners=owners)
+    assert given["z"] == pytest.approx(50, abs=0.2)
+    assert given["a"] == pytest.approx(50 / 7, abs=0.2)
 
 
 def test_live_goes_first_but_batch_never_starves():
