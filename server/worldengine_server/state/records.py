@@ -87,6 +87,9 @@ class SetupRecord:
     depth_source: str
     root: str
     """The id of step 0."""
+    identity: str | None = None
+    estimator: str | None = None
+    """A worker needs both to continue the world. Release 0.1.0 stored neither here."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +191,10 @@ class Offer:
 
     info: ModelInfo
     slots: int = 0
+    identity: str | None = None
+    """Of its weights and options, once it is loaded."""
+    estimators: tuple[str, ...] | None = None
+    """The depth estimators that it can continue a world with. None if the model needs none."""
 
     @property
     def pace(self) -> float:

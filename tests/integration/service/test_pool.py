@@ -96,7 +96,8 @@ def test_idle_sessions_free_their_slot_then_expire_without_a_trace(pool):
 
     pool.api(f"--expire-days={1 / 86400}")
     wait_until(lambda: not list(server.data.glob("blobs/*")), "the blobs to go")
-    signals = (b"worldengine:pool", b"worldengine:finished", b"worldengine:bell")
+    of_the_pool = "pool", "finished", "bell", "probe", "expiry"
+    signals = tuple(f"worldengine:{name}".encode() for name in of_the_pool)
     wait_until(lambda: all(key.startswith(signals) for key in {*pool.redis.client.keys()} - keys))
 
 
