@@ -11,17 +11,22 @@ import numpy as np
 from safetensors import SafetensorError
 
 from worldengine import snapshot as parts
-from worldengine.actions import Move
 from worldengine.camera import Camera
 from worldengine.errors import (
     CheckpointMismatch,
     InvalidInput,
-    ModelUnavailable,
-    OutOfMemory,
-    StepFailed,
     UnreadableSnapshot,
 )
-from worldengine.family import Generator, Loader, ModelSpec, Work, default_models, finish, resolve
+from worldengine.family import (
+    Generator,
+    Loader,
+    ModelSpec,
+    Work,
+    default_models,
+    finish,
+    gpu_needs,
+    resolve,
+)
 from worldengine.geometry.cloud import Cloud
 from worldengine.geometry.depth.base import DepthSource
 from worldengine.geometry.depth.completion import complete
@@ -31,6 +36,7 @@ from worldengine.runtime.context import OnLoss, Progress, Runtime
 from worldengine.runtime.files import Files
 from worldengine.runtime.hub import fetch
 from worldengine.runtime.parallel.devices import check_group
+from worldengine.runtime.probe import require_gpu
 from worldengine.runtime.progress import reporting
 from worldengine.samples import SAMPLES
 from worldengine.settings import Options, Settings, validated
@@ -66,19 +72,15 @@ class LoadedModel:
 
     def warm_up(self, steps: int, advance: Callable[[], None] = lambda: None) -> Work[None]:
         """Take steps in a throwaway world, so that no user pays for what happens only once."""
-        spec, far_and_aside = self.spec, Move(move=(0, 0, 30), turn=(90, 0))
+        spec = self.spec
         scene = open_scene(SAMPLES["trail"].image, (spec.width, spec.height))
-        try:
-            with self.start(scene, "", Settings(steps=2, memory=spec.memory)) as world:
-                for _ in range(steps):
-                    yield from world.follow(world.plan(far_and_aside))
-                    advance()
-        except OutOfMemory as error:
-            raise spec.does_not_fit() from error
-        except StepFailed as error:
-            raise ModelUnavailable(
-                f"{spec.name} failed its first step; check its weights. {error}"
-            ) from error
+        with (
+            spec.first_use(),
+            self.start(scene, "", Settings(steps=2, memory=spec.memory)) as world,
+        ):
+            for _ in range(steps):
+                yield from world.follow(world.plan("wd"))
+                advance()
 
 
 class Engine:
@@ -99,8 +101,7 @@ class Engine:
         chosen = validated(Options, options)
         check_group(chosen)
         specs = [resolve(model) for model in models] or default_models(chosen.device)[0]
-        large_models = sum(bool(spec.gpu_gb) for spec in specs) or 1
-        self.runtime = Runtime(chosen, progress, large_models, on_loss)
+        self.runtime = Runtime(chosen, progress, gpu_needs(specs), on_loss)
         if size := chosen.size:
             specs = [replace(spec, width=size[0], height=size[1]) for spec in specs]
         self.specs = {spec.name: spec for spec in specs}
@@ -136,13 +137,27 @@ class Engine:
             if files
         }
 
+    def fetch(self, model: str | None = None) -> None:
+        """The part of `load` that needs the hub. It first refuses a model that cannot run here."""
+        spec, runtime, options = self.spec(model), self.runtime, self.runtime.options
+        if spec.gpu_gb:  # how much it needs at another size is not known
+            require_gpu(spec.name, options.device, 0 if options.size else spec.gpu_gb)
+            from worldengine.runtime.accelerator import open_accelerator
+
+            open_accelerator(runtime)
+        for files in spec.files(options):
+            fetch(files, runtime, spec.folder)
+        open_depth_source(spec.depth_model, runtime)
+
     def load(self, model: str | None = None) -> LoadedModel:
-        """Load and warm up a model, or raise `ModelUnavailable` with the cause."""
+        """Load, tune and compile a model, or raise `ModelUnavailable` with the cause."""
         spec = self.spec(model)
 
         def build() -> LoadedModel:
+            self.fetch(model)
             loader: Loader = resolve_name(spec.loader)
-            generator = loader(spec, self.runtime)
+            with spec.first_use():
+                generator = loader(spec, self.runtime)
             loaded = LoadedModel(spec, generator, open_depth_source(spec.depth_model, self.runtime))
             if steps := generator.warm_up_steps:
                 with reporting(self.runtime.progress, f"Compiling {spec.name}", steps) as advance:

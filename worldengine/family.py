@@ -7,8 +7,9 @@ The generator holds the weights and serves any number of worlds; each world has 
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Generator as Coroutine
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import entry_points
@@ -17,11 +18,18 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera
-from worldengine.errors import CheckpointMismatch, InvalidInput, ModelUnavailable
-from worldengine.runtime.context import Runtime
+from worldengine.errors import (
+    CheckpointMismatch,
+    InvalidInput,
+    ModelUnavailable,
+    OutOfMemory,
+    StepFailed,
+)
+from worldengine.runtime.context import GpuNeeds, Runtime
 from worldengine.runtime.files import Files
 from worldengine.runtime.lazy import Lazy, resolved
 from worldengine.runtime.probe import missing_gpu
+from worldengine.runtime.tuning import TuningReport
 from worldengine.settings import Options, Settings
 from worldengine.snapshot import Snapshot
 
@@ -110,6 +118,8 @@ class Generator(ABC):
     """How many rollouts fit in memory at once."""
     approximations: frozenset[str] = frozenset()
     """The turbo parts that act on it."""
+    tuning: TuningReport | None = None
+    """What it found out about the card, if it tunes itself."""
     warm_up_steps = 0
     """Steps to take while loading, so that nothing is compiled while a user waits."""
 
@@ -163,6 +173,8 @@ class ModelSpec:
     """The smallest GPU that holds it and one world. With 0 it runs well on a CPU."""
     idle_gpu_gb: float = 0
     """What it keeps on a GPU while another model works."""
+    roomy_gpu_gb: float = 0
+    """The smallest on which it need not trade speed for memory."""
     host_gb: float = 2
     stand_in: str | None = None
     """A loader of the same networks with seeded weights, for `bench` to time without files."""
@@ -173,11 +185,23 @@ class ModelSpec:
         """New frames in a step. Step 0 is the photo, so the first is step 1."""
         return self.step_frames[(step_number - 1) % len(self.step_frames)]
 
-    def does_not_fit(self) -> ModelUnavailable:
-        return ModelUnavailable(
-            f"{self.name} does not fit in the GPU's free memory. It needs {self.gpu_gb:g} GB: "
-            "serve fewer models, or end other programs that use the GPU."
-        )
+    def seeded(self) -> Self:
+        """The model that `stand_in` loads."""
+        assert self.stand_in is not None
+        return replace(self, loader=self.stand_in)
+
+    @contextmanager
+    def first_use(self) -> Iterator[None]:
+        """A step that fails while the model loads means that the model is unavailable."""
+        try:
+            yield
+        except OutOfMemory as error:
+            raise ModelUnavailable(
+                f"{self.name} does not fit in the GPU's free memory. It needs {self.gpu_gb:g} GB: "
+                "serve fewer models, or end other programs that use the GPU."
+            ) from error
+        except StepFailed as error:
+            raise ModelUnavailable(f"{self.name} failed its first step. {error}") from error
 
     def files(self, options: Options) -> list[Files]:
         """What it needs from the hub, apart from a depth network."""
@@ -242,7 +266,7 @@ def default_models(device: str | None = None) -> tuple[list[ModelSpec], str]:
     chosen, reasons = list[ModelSpec](), dict[str, list[str]]()
     # Where not all fit, those with short steps are kept: people can walk them live.
     for spec in sorted(offered, key=lambda spec: max(spec.step_frames)):
-        if spec.gpu_gb and (reason := missing_gpu(device, gpu_gb_for([*chosen, spec]))):
+        if spec.gpu_gb and (reason := missing_gpu(device, gpu_needs([*chosen, spec]).least_gb)):
             reasons.setdefault(reason, []).append(spec.name)
         else:
             chosen.append(spec)
@@ -251,9 +275,12 @@ def default_models(device: str | None = None) -> tuple[list[ModelSpec], str]:
     return ordered, "; ".join(why) or "a CUDA GPU with room for all of them was found"
 
 
-def gpu_gb_for(specs: list[ModelSpec]) -> float:
-    """The smallest GPU that holds these models, which work one at a time."""
-    return sum(s.idle_gpu_gb for s in specs) + max(s.gpu_gb - s.idle_gpu_gb for s in specs)
+def gpu_needs(specs: Sequence[ModelSpec]) -> GpuNeeds:
+    """Models work one at a time, so the peak is that of one while the others are idle."""
+    idle_gb = sum(spec.idle_gpu_gb for spec in specs)
+    least_gb = max(idle_gb - spec.idle_gpu_gb + spec.gpu_gb for spec in specs)
+    roomy_gb = max(idle_gb - spec.idle_gpu_gb + spec.roomy_gpu_gb for spec in specs)
+    return GpuNeeds(sum(spec.gpu_gb > 0 for spec in specs) or 1, least_gb, roomy_gb)
 
 
 def declared_in(folder: Path) -> ModelSpec:

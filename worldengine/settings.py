@@ -13,7 +13,7 @@ MAX_PROMPT_CHARACTERS = 4000
 
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
 Side = Annotated[int, Field(ge=16, le=2048, multiple_of=16)]
-TurboPart = Literal["fp8", "tiny-vae", "step-cache"]
+TurboPart = Literal["fp8", "tiny-vae", "step-cache", "sage-attention"]
 GROUP_SIZES = 1, 2, 4, 8
 
 
@@ -53,13 +53,14 @@ class Options(Frozen):
     )
     eager: bool = Field(False, description="No compilation or CUDA graphs.")
     turbo: frozenset[TurboPart] = Field(
-        frozenset(), description="Approximations: all, or some of fp8,tiny-vae,step-cache."
+        frozenset(),
+        description="Approximations: all, or some of fp8,tiny-vae,step-cache,sage-attention.",
     )
     cache: Path = Field(
         default_factory=lambda: (
             Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "worldengine"
         ),
-        description="Keep prompt embeddings and compiled code in this folder.",
+        description="Keep prompt embeddings, compiled code and tunings in this folder.",
     )
 
     @field_validator("parallel")

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sysconfig
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,10 +12,10 @@ from redis import Redis, ResponseError
 
 from worldengine.engine import Engine
 from worldengine.errors import WorldEngineError
-from worldengine.family import gpu_gb_for
 from worldengine.io.video import encode_segment, join, read_mp4, write_mp4
 from worldengine.runtime.hub import find
-from worldengine.runtime.probe import missing_gpu
+from worldengine.runtime.probe import choose_device, missing_compiler, missing_gpu
+from worldengine.runtime.tuning import all_remembered
 from worldengine.samples import SAMPLES
 from worldengine_server.stores import open_store
 from worldengine_server.stores.blobs import Blobs
@@ -34,7 +32,7 @@ def checks(
     engine: Engine, redis_url: str | None, data: str, samples: Path | None
 ) -> Iterator[tuple[str, Callable[[], str]]]:
     specs, options = list(engine.specs.values()), engine.runtime.options
-    gpu_gb = gpu_gb_for(specs)
+    gpu_gb = engine.runtime.needs.least_gb
     yield "GPU", partial(_gpu, engine, gpu_gb)
     yield "memory", partial(_memory, max(spec.host_gb for spec in specs))
     yield "data disk", partial(_data, data)
@@ -46,6 +44,8 @@ def checks(
     if samples:
         for name in engine.specs:
             yield name, partial(_model, engine, name, samples / f"sample-{name}.mp4")
+    elif gpu_gb:
+        yield "tuning", partial(_tunings, options.cache)
 
 
 def _gpu(engine: Engine, needed_gb: float) -> str:
@@ -56,8 +56,7 @@ def _gpu(engine: Engine, needed_gb: float) -> str:
         return f"{reason}; serving {', '.join(engine.specs)}"
     import torch
 
-    if not torch.cuda.is_available():
-        raise Finding(f"The driver is too old for CUDA {torch.version.cuda}. Upgrade it.")
+    device = choose_device(device)
     free, total = torch.cuda.mem_get_info(device)
     return f"{torch.cuda.get_device_name(device)}, {free / _GB:.0f} of {total / _GB:.0f} GB free"
 
@@ -100,16 +99,16 @@ def _room(folder: Path, needed_gb: int) -> str:
 
 
 def _compiler(required: bool) -> str:
-    """Triton builds a small Python extension for its kernels."""
     if not required:
         return "not needed, since nothing is compiled for a GPU"
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if not compiler:
-        raise Finding("There is no C compiler, so models would run eagerly. Install gcc.")
-    command = [compiler, f"-I{sysconfig.get_path('include')}", "-fsyntax-only", "-xc", "-"]
-    if subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True).returncode:
-        raise Finding(f"{compiler} cannot compile against Python.h. Install python3-dev.")
-    return f"{compiler} finds Python.h"
+    if reason := missing_compiler():
+        raise Finding(f"Models would run eagerly, and more slowly: {reason}.")
+    return "a C compiler finds Python.h"
+
+
+def _tunings(cache: Path) -> str:
+    reports = map(str, all_remembered(cache))
+    return "\n      ".join(reports) or "none yet; a model is tuned at its first load on a card"
 
 
 def _codec() -> str:
@@ -142,4 +141,5 @@ def _model(engine: Engine, name: str, path: Path) -> str:
     with engine.start(SAMPLES["trail"].image, model=name) as world:
         write_mp4(path, (step.frames for step in world.act({"keys": "w", "seconds": 2})), spec.fps)
     checked = "the tensors are as expected; " if spec.files(engine.runtime.options) else ""
-    return f"{checked}watch {path}"
+    tuning = engine.load(name).generator.tuning
+    return f"{checked}watch {path}" + (f"\n      {tuning}" if tuning else "")

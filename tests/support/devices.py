@@ -120,10 +120,10 @@ class Ledger(TorchDispatchMode):
         self.live -= size
 
 
-def hollow_generator(name, cache, turbo=()):
+def hollow_generator(name, cache, turbo=(), small=False):
     """A full-size model in bfloat16 on the meta device. Call it inside a `Ledger`."""
     engine = Engine(name, cache=cache, turbo=turbo)
-    use(engine, Accelerator(META, torch.bfloat16, turbo=frozenset(turbo)))
+    use(engine, Accelerator(META, torch.bfloat16, turbo=frozenset(turbo), small=small))
     return seeded.load(engine.spec(), engine.runtime)
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from threading import RLock
 from time import perf_counter
@@ -12,13 +13,14 @@ from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention as attend
 
 from worldengine.errors import InvalidInput, OutOfMemory
+from worldengine.runtime.attention import KERNELS, QUANTISED, exact_kernels, is_installed
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.fp8 import Fp8Linear
 from worldengine.runtime.graphs import Capture, CudaCapture, Graph
+from worldengine.runtime.probe import choose_device, missing_compiler
+from worldengine.runtime.tuning import ACTIVE, Candidates, Tuning, first_line
 from worldengine.settings import Options, TurboPart
 
 log = logging.getLogger(__name__)
@@ -26,42 +28,34 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_CUDNN_FIRST = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
-
 
 @dataclass
 class Accelerator:
-    """By default, the reference: eager float32."""
+    """One device, opened once for an engine. By default it is the reference: eager float32.
+
+    Each large model has a copy with its own `tuning`; the copies share the lock.
+    """
 
     device: torch.device
     dtype: torch.dtype = torch.float32
     compiler: str | None = None
     """A `torch.compile` backend."""
     capture: Capture | None = None
-    attention: list[SDPBackend] | None = None
-    """Kernels by preference; torch takes the first that suits the card and the shapes."""
     turbo: frozenset[TurboPart] = frozenset()
+    candidates: Candidates = field(default_factory=dict)
+    """What a model tries at its first load. Without any, it keeps `tuning`."""
+    tuning: Tuning = field(default_factory=lambda: Tuning(compilation="default", graphs=True))
+    small: bool = False
+    """Whether memory is so short that models must trade speed for it."""
     setbacks: list[str] = field(default_factory=list)
     """What was given up, and why."""
     _lock: RLock = field(default_factory=RLock)
 
     @contextmanager
-    def working(self) -> Iterator[None]:
-        """Every use of the networks is inside this, one thread at a time.
-
-        Kernel choice and compilation change state of the whole process, and a model may be
-        warming up on one thread while another steps.
-        """
-        with self._lock, torch.no_grad(), ExitStack() as stack:
-            if self.device.type == "cuda":
-                stack.enter_context(torch.cuda.device(self.device))
-            if self.attention:
-                stack.enter_context(sdpa_kernel(self.attention, set_priority=True))
+    def running(self) -> Iterator[None]:
+        """For a network that is neither compiled nor tuned, and so need not wait for others."""
+        on_gpu = self.device.type == "cuda"
+        with torch.no_grad(), torch.cuda.device(self.device if on_gpu else -1):
             try:
                 yield
             except torch.OutOfMemoryError as error:
@@ -69,6 +63,18 @@ class Accelerator:
                     "The GPU ran out of memory. The world is unchanged; close other worlds or "
                     "serve fewer models, and try again."
                 ) from error
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """`running` under `tuning`, one thread at a time: compiling changes the whole process."""
+        tuning, cudnn = self.tuning, torch.backends.cudnn
+        if QUANTISED in self.turbo:
+            tuning = tuning.model_copy(update={"attention": QUANTISED})
+        with self._lock, self.running(), ExitStack() as stack:
+            stack.callback(ACTIVE.reset, ACTIVE.set(tuning))
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = tuning.convolutions == "timed"
+            yield
 
     @contextmanager
     def stage(self, name: str, timings: dict[str, float]) -> Iterator[None]:
@@ -83,6 +89,10 @@ class Accelerator:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
+    def device_name(self) -> str:
+        on_gpu = self.device.type == "cuda"
+        return torch.cuda.get_device_name(self.device) if on_gpu else self.device.type
+
     def device_bytes(self) -> int:
         """Bytes of the device that this process may use."""
         if self.device.type == "cuda":
@@ -91,21 +101,29 @@ class Accelerator:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def compiled(self, function: Callable[P, T]) -> Callable[P, T]:
-        """Compile a function without side effects, for each shape that it meets."""
+        """Compile a function for each shape that it meets, in the mode of the active tuning."""
         if self.compiler is None:
             return function
-        fast = torch.compile(function, backend=self.compiler, fullgraph=True, dynamic=False)
+
+        @cache
+        def in_mode(mode: str) -> Callable[P, T]:
+            backend = self.compiler or ""
+            return torch.compile(
+                function, backend=backend, mode=mode, fullgraph=True, dynamic=False
+            )
 
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            if self.compiler is not None:
+            if self.compiler is not None and (mode := ACTIVE.get().compilation):
                 try:
                     with torch._dynamo.config.patch(recompile_limit=64):
-                        return fast(*args, **kwargs)
+                        return in_mode(mode)(*args, **kwargs)
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # from dynamo, inductor, Triton or a missing C compiler
+                    if mode != "default":
+                        raise  # only a trial of the tuning uses a mode that has not worked yet
                     self.compiler = None
-                    self.give_up("compilation", getattr(error, "inner_exception", error))
+                    self.give_up("compilation", error)
             return function(*args, **kwargs)
 
         return call
@@ -116,65 +134,97 @@ class Accelerator:
 
         def call(*inputs: Tensor) -> Tensor:
             nonlocal graph
-            if graph is None and self.capture is not None:
-                try:
-                    graph = Graph(function, inputs, self.capture)
-                except torch.OutOfMemoryError:
-                    raise
-                except RuntimeError as error:
-                    self.capture = None
-                    self.give_up("CUDA graphs", error)
+            if self.capture is None or not ACTIVE.get().graphs:
+                return function(*inputs)
+            try:
+                graph = graph or Graph(function, inputs, self.capture)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self.capture = None
+                self.give_up("CUDA graphs", error)
             return (graph or function)(*inputs)
 
         return call
 
     def give_up(self, what: str, error: Exception) -> None:
-        reason = str(error).strip().partition("\n")[0]
-        self.setbacks.append(f"Running without {what}: {type(error).__name__}: {reason}")
+        self.setbacks.append(f"Running without {what}: {first_line(error)}")
         log.warning("%s", self.setbacks[-1])
 
 
 def open_accelerator(runtime: Runtime) -> Accelerator:
-    return runtime.shared(Accelerator, lambda: _choose(runtime.options))
+    return runtime.shared(Accelerator, lambda: _open(runtime.options, runtime.needs.roomy_gb))
 
 
-def _choose(options: Options) -> Accelerator:
+def _open(options: Options, roomy_gb: float) -> Accelerator:
+    name = choose_device(options.device)
     try:
-        device = torch.empty(0, device=options.device or _best_device()).device
+        device = torch.zeros(1, device=name).add(1).device  # a build may lack this card's kernels
     except (RuntimeError, AssertionError) as error:
-        reason = str(error).partition("\n")[0]
-        raise InvalidInput(f"The device {options.device!r} cannot be used: {reason}") from error
+        raise InvalidInput(f"The device {name!r} cannot be used: {first_line(error)}") from error
     accelerator = Accelerator(device, turbo=options.turbo)
     if device.type == "cuda":
-        accelerator.dtype, accelerator.attention = torch.bfloat16, _CUDNN_FIRST
-        if not options.eager:
-            keep_compiled_code(options.cache / "compiled")
-            accelerator.compiler, accelerator.capture = "inductor", CudaCapture(device)
+        equip(accelerator, options, roomy_gb)
     try_kernels(accelerator)
     return accelerator
 
 
-def _best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def equip(accelerator: Accelerator, options: Options, roomy_gb: float) -> None:
+    """Give a GPU its precision, and the candidates that this machine can run."""
+    _use_prebuilt_kernels()
+    accelerator.dtype = torch.bfloat16
+    accelerator.small = accelerator.device_bytes() < roomy_gb * 1e9
+    accelerator.candidates = {"attention": exact_kernels(), "convolutions": ["timed"]}
+    if options.eager:
+        return
+    if reason := missing_compiler():
+        accelerator.give_up("compilation", FileNotFoundError(reason))
+    else:
+        keep_compiled_code(options.cache / "compiled")
+        accelerator.compiler = "inductor"
+        accelerator.candidates["compilation"] = ["default", "max-autotune-no-cudagraphs"]
+    # Graphs come last, since they record whatever was chosen before them.
+    accelerator.capture, accelerator.candidates["graphs"] = CudaCapture(accelerator.device), [True]
+
+
+def _use_prebuilt_kernels() -> None:
+    """From 2.13 on, torch sends some eager operations to Triton, which needs a C compiler."""
+    if native := getattr(torch.backends, "python_native", None):
+        for language in native.all_dsls:
+            getattr(native, language).disable()
 
 
 def try_kernels(accelerator: Accelerator) -> None:
-    """Do without the kernels that this card or this build of torch turns out to lack."""
-    x = torch.ones(1, 2, 256, 128, device=accelerator.device, dtype=accelerator.dtype)
-    if accelerator.attention:
+    """Do without the kernels that this card lacks, or that give a wrong answer on it."""
+    random = torch.Generator().manual_seed(0)
+    inputs = torch.randn(3, 1, 256, 2, 128, generator=random)
+    x = inputs.to(accelerator.device, accelerator.dtype)
+
+    def works(what: str, compute: Callable[[], Tensor], expected: Tensor, exact: bool) -> bool:
         try:
-            with accelerator.working():
-                attend(x, x, x)
-        except RuntimeError as error:
-            accelerator.attention = accelerator.attention[1:]
-            accelerator.give_up("cuDNN attention", error)
+            with accelerator.running():
+                error = float((compute().float().cpu() - expected).norm() / expected.norm())
+            if not error < (0.02 if exact else 0.1):
+                raise ArithmeticError(f"its result is {error:.0%} off")
+        except Exception as error:  # a library of kernels may raise anything
+            accelerator.give_up(what, error)
+            return False
+        return True
+
+    def attends(name: str) -> bool:
+        expected = KERNELS["torch"](*inputs)
+        return works(f"{name} attention", lambda: KERNELS[name](*x), expected, name != QUANTISED)
+
+    if names := accelerator.candidates.get("attention"):
+        accelerator.candidates["attention"] = [*filter(attends, names)]
+    if QUANTISED in accelerator.turbo and not (is_installed(QUANTISED) and attends(QUANTISED)):
+        log.info("The turbo part %s is left out: it needs the sageattention package", QUANTISED)
+        accelerator.turbo -= {QUANTISED}
     if "fp8" in accelerator.turbo:
-        try:
-            with accelerator.working():
-                Fp8Linear(torch.nn.Linear(128, 128).to(x))(x)
-        except (RuntimeError, ValueError) as error:
+        linear = torch.nn.Linear(128, 128).requires_grad_(False)
+        expected = linear(inputs[0])
+        if not works("FP8", lambda: Fp8Linear(linear.to(x))(x[0]), expected, exact=False):
             accelerator.turbo -= {"fp8"}
-            accelerator.give_up("FP8", error)
 
 
 def keep_compiled_code(folder: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from worldengine.errors import GroupLost
 from worldengine.settings import Options
@@ -17,6 +17,16 @@ OnLoss = Callable[[GroupLost], None]
 """Told, on any thread and before any call fails, that the engine's group of devices is lost."""
 
 
+class GpuNeeds(NamedTuple):
+    """Of all the large models that share a device."""
+
+    models: int = 1
+    least_gb: float = 0
+    """The smallest GPU that holds them."""
+    roomy_gb: float = 0
+    """The smallest that holds them without trading speed for memory."""
+
+
 @dataclass(frozen=True)
 class Runtime:
     """What the generators of one engine have in common."""
@@ -24,8 +34,7 @@ class Runtime:
     options: Options
     progress: Progress | None = None
     """Without one, loading draws a bar on the terminal."""
-    large_models: int = 1
-    """How many share the device's memory."""
+    needs: GpuNeeds = field(default_factory=GpuNeeds)
     on_loss: OnLoss | None = None
     closing: ExitStack = field(default_factory=ExitStack)
     """What to end when the engine closes."""

@@ -118,20 +118,6 @@ def test_failed_compilation_and_capture_run_eager_and_say_why(reference, fresh_c
     assert "without compilation: RuntimeError: no C compiler" in caplog.text
 
 
-def test_a_card_without_fp8_or_cudnn_attention_does_without(monkeypatch):
-    def unsupported(*_, **__):
-        raise RuntimeError("not on this card")
-
-    monkeypatch.setattr(torch, "_scaled_mm", unsupported)
-    monkeypatch.setattr(acceleration, "attend", unsupported)
-    accelerator = Accelerator(CPU, attention=acceleration._CUDNN_FIRST, turbo=frozenset({"fp8"}))
-    acceleration.try_kernels(accelerator)
-    world = tiny_world(use(tiny_engine(CAUSAL, turbo=["fp8"]), accelerator))
-    assert world.step("w").frames.std() > 0
-    assert "fp8" not in world.setup.identity
-    assert len(accelerator.setbacks) == 2
-
-
 def test_too_little_memory_to_warm_up_is_one_message():
     def exhausted(_):
         raise torch.OutOfMemoryError
@@ -141,7 +127,7 @@ def test_too_little_memory_to_warm_up_is_one_message():
 
 
 @pytest.mark.parametrize(
-    ("gb", "alone", "beside"), [(20, 1, 1), (25.3, 3, 1), (42.4, 7, 3), (85, 19, 8)]
+    ("gb", "alone", "beside"), [(17.1, 1, 1), (25.3, 3, 1), (42.4, 7, 3), (85, 19, 9)]
 )
 def test_models_share_the_memory_that_they_leave(gb, alone, beside, monkeypatch):
     monkeypatch.setattr(Accelerator, "device_bytes", lambda _: gb * 1e9)
@@ -149,7 +135,7 @@ def test_models_share_the_memory_that_they_leave(gb, alone, beside, monkeypatch)
         engine = tiny_engine(*models)
         model = engine.load().generator
         model.world_bytes = 3.78e9  # at full size
-        model.fit(engine.runtime.large_models)
+        model.fit(engine.runtime.needs)
         assert model.capacity == capacity
 
 

@@ -20,7 +20,7 @@ def test_options_are_read_from_text_and_from_variables():
     assert parsed(*arguments) == ((416, 240), {"fp8", "tiny-vae"}, True)
     assert parsed(WORLDENGINE_TURBO="all", WORLDENGINE_SIZE="", WORLDENGINE_EAGER="0") == (
         None,
-        {"fp8", "tiny-vae", "step-cache"},
+        {"fp8", "tiny-vae", "step-cache", "sage-attention"},
         False,
     )
 

@@ -17,6 +17,7 @@ from worldengine.geometry.depth.metric import to_metres
 from worldengine.runtime.accelerator import Accelerator, open_accelerator
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.lazy import Lazy
+from worldengine.runtime.offload import offload
 from worldengine.runtime.progress import reporting
 
 
@@ -26,12 +27,12 @@ class DepthPro:
     name = "depth-pro"
 
     def __init__(self, model: PreTrainedModel, accelerator: Accelerator) -> None:
-        self._model, self._accelerator = model, accelerator
+        self._model, self._accelerator = _placed(model, accelerator), accelerator
         self._side = round(model.config.patch_size / min(model.config.scaled_images_ratios))
 
     def estimate(self, image: Pixels, camera: Camera) -> Estimate:
-        with self._accelerator.working():
-            image_13HW = 2 * _floats(image, self._model) - 1
+        with self._accelerator.running():
+            image_13HW = 2 * _floats(image, self._accelerator) - 1
             square_13HW = interpolate(image_13HW, (self._side, self._side), mode="bilinear")
             output = self._model(square_13HW.to(self._model.dtype))
             # The network's inverse depth is for a focal length equal to the picture's width.
@@ -49,17 +50,17 @@ class DepthAnything:
     name = "depth-anything"
 
     def __init__(self, model: PreTrainedModel, accelerator: Accelerator) -> None:
-        self._model, self._accelerator = model, accelerator
+        self._model, self._accelerator = _placed(model, accelerator), accelerator
         # It was trained at 518 pixels; a CPU gets a third of that work, to start a world sooner.
-        self._short_side = 518 if model.device.type == "cuda" else 308
+        self._short_side = 518 if accelerator.device.type == "cuda" else 308
         imagenet = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]
-        self._mean, self._std = torch.tensor(imagenet, device=model.device)[..., None, None]
+        self._mean, self._std = torch.tensor(imagenet, device=accelerator.device)[..., None, None]
 
     def estimate(self, image: Pixels, camera: Camera) -> Estimate:
         patch, scale = self._model.config.patch_size, self._short_side / min(image.shape[:2])
         size = [round(side * scale / patch) * patch for side in image.shape[:2]]
-        with self._accelerator.working():
-            image_13HW = _floats(image, self._model)
+        with self._accelerator.running():
+            image_13HW = _floats(image, self._accelerator)
             image_13HW = interpolate(image_13HW, size, mode="bicubic", antialias=True)
             output = self._model(((image_13HW - self._mean) / self._std).to(self._model.dtype))
             disparity_HW = _at_size(output.predicted_depth, camera)
@@ -71,7 +72,7 @@ def load(folder: Path, runtime: Runtime) -> DepthSource:
     accelerator = open_accelerator(runtime)
     device = accelerator.device
     try:
-        with accelerator.working(), reporting(runtime.progress, "Loading depth", 1) as advance:
+        with reporting(runtime.progress, "Loading depth", 1) as advance:
             model, report = AutoModelForDepthEstimation.from_pretrained(
                 folder,
                 # Not bf16: its 8 bits would cut smooth ground into terraces.
@@ -80,7 +81,6 @@ def load(folder: Path, runtime: Runtime) -> DepthSource:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
-            model.to(device)
             advance(1)
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).partition("\n")[0]
@@ -102,8 +102,17 @@ def load(folder: Path, runtime: Runtime) -> DepthSource:
     raise CheckpointMismatch(f"{folder} holds neither Depth Pro nor Depth Anything.")
 
 
-def _floats(image: Pixels, model: PreTrainedModel) -> Tensor:
-    return torch.tensor(image, device=model.device).permute(2, 0, 1)[None] / 255
+def _placed(model: PreTrainedModel, accelerator: Accelerator) -> PreTrainedModel:
+    with accelerator.running():
+        if accelerator.small:
+            offload(model, accelerator.device)
+        else:
+            torch.nn.Module.to(model, accelerator.device)
+    return model
+
+
+def _floats(image: Pixels, accelerator: Accelerator) -> Tensor:
+    return torch.tensor(image, device=accelerator.device).permute(2, 0, 1)[None] / 255
 
 
 def _at_size(values_1hw: Tensor, camera: Camera) -> Floats:

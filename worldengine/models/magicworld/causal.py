@@ -71,6 +71,7 @@ class Caches:
 
 class CausalGenerator(DiffusionGenerator):
     shapes_in_steps = 3
+    uses_graphs = True
 
     def __init__(self, spec: WanSpec, networks: Networks):
         super().__init__(spec, networks)

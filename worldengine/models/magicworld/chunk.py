@@ -71,9 +71,7 @@ class ChunkRollout(Rollout):
             given = self._condition(request, guide, retrieved)
             shape = model.latent_shape(guide.shape[2])
             noise = next(draw_noise(shape, settings.seed, request.number, guide.device))
-        velocity: Velocity = partial(model.dit, given=given)
-        if "step-cache" in model.accelerator.turbo:
-            velocity = StepCache(model.dit, given, iterations)
+        velocity = self._velocity(given, iterations)
         sigmas = chunk_sigmas(iterations, config.shift)
         sampler = sample_guided(velocity, noise, sigmas, self._guidance)
         latents = yield from model.iterate(sampler, iterations, timings)
@@ -100,6 +98,16 @@ class ChunkRollout(Rollout):
     def close(self) -> None:
         self._prompts.close()
         self._model.rollouts.discard(self)
+
+    def _velocity(self, given: Conditioning, iterations: int) -> Velocity:
+        """On a small card the guidance branches run in turn, and so need half the memory."""
+        model, prompts = self._model, len(given.contexts[0].text[0])
+        if prompts > 1 and model.accelerator.small and model.communicator.size == 1:
+            branches = [self._velocity(given.for_prompt(n), iterations) for n in range(prompts)]
+            return lambda x, timestep: torch.cat([branch(x, timestep) for branch in branches])
+        if "step-cache" in model.accelerator.turbo:
+            return StepCache(model.dit, given, iterations)
+        return partial(model.dit, given=given)
 
     def _guide(self, request: StepInput, start: Tensor) -> tuple[Tensor, Pixels | None]:
         """The guide channels, and the point-cloud video's last frame if there is one."""

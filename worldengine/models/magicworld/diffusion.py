@@ -2,12 +2,10 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakSet
 
-import numpy as np
-import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -22,16 +20,18 @@ from worldengine.family import Generator, Rollout, Work
 from worldengine.models.magicworld.lockstep import Lockstep
 from worldengine.models.magicworld.specs import WanSpec
 from worldengine.models.magicworld.transformer import open_dit
+from worldengine.models.magicworld.trials import Tunable
 from worldengine.models.wan.dit import DiT
 from worldengine.models.wan.encoders import Encoders, open_encoders
 from worldengine.models.wan.split import SplitDiT, in_rows
 from worldengine.models.wan.tuning import PRECISE, tune_dit
 from worldengine.runtime.accelerator import Accelerator, open_accelerator
-from worldengine.runtime.context import Runtime
+from worldengine.runtime.attention import QUANTISED
+from worldengine.runtime.context import GpuNeeds, Runtime
 from worldengine.runtime.parallel.communicator import Communicator
 from worldengine.runtime.parallel.group import open_communicator
-from worldengine.runtime.probe import reserved_bytes
 from worldengine.runtime.tensors import Checkpoint
+from worldengine.runtime.tuning import Tuning
 from worldengine.settings import Settings
 from worldengine.snapshot import Snapshot
 
@@ -48,7 +48,6 @@ class Networks:
 
 
 def open_networks(spec: WanSpec, runtime: Runtime) -> Networks:
-    open_accelerator(runtime)  # a wrong device is refused before anything is downloaded
     return place_networks(runtime, open_dit(spec, runtime), open_encoders(runtime, spec.folder))
 
 
@@ -69,17 +68,16 @@ def place_networks(runtime: Runtime, checkpoint: Checkpoint[DiT], encoders: Enco
     return Networks(accelerator, dit, encoders, fingerprint, communicator)
 
 
-class DiffusionGenerator(Generator):
+class DiffusionGenerator(Tunable):
     """Holds the networks on the device. Opening a rollout past `capacity` raises `AtCapacity`."""
 
-    approximations = frozenset({"fp8", "tiny-vae"})
-    shapes_in_steps: int
-    """How many steps it takes to meet every shape that is compiled or captured."""
+    approximations = frozenset({"fp8", "tiny-vae", QUANTISED})
+    uses_graphs = False
     world_bytes: int
     """The most that one world holds on the device while others work."""
 
     def __init__(self, spec: WanSpec, networks: Networks):
-        self.spec, self.accelerator = spec, networks.accelerator
+        self.spec, self.accelerator = spec, replace(networks.accelerator)
         self.dit, self.encoders = networks.dit, networks.encoders
         self.communicator = networks.communicator
         self._lockstep: Lockstep | None = None
@@ -101,15 +99,26 @@ class DiffusionGenerator(Generator):
         runtime: Runtime,
         source: Callable[[WanSpec, Runtime], Networks] = open_networks,
     ) -> "DiffusionGenerator":
-        try:
+        with open_accelerator(runtime).running():
             generator = cls(spec, source(spec, runtime))
-            generator.fit(runtime.large_models)
-        except torch.OutOfMemoryError as error:
-            raise spec.does_not_fit() from error
-        if runtime.options.parallel > 1 and generator.communicator.rank == 0:
-            load = partial(cls.load, spec, source=source)
-            generator._lockstep = Lockstep(generator, load, runtime)
+        if generator.communicator.rank == 0:
+            generator._lead(runtime, partial(cls.load, spec, source=source))
         return generator
+
+    def _lead(self, runtime: Runtime, load: Callable[[Runtime], Generator]) -> None:
+        """What the one process, or the leader of a group, decides for all."""
+        if runtime.options.parallel > 1:
+            self._lockstep = Lockstep(self, load, runtime)
+        if offered := self.accelerator.candidates:
+            self.tune(
+                {k: v for k, v in offered.items() if k != "graphs" or self.uses_graphs}, runtime
+            )
+        self.fit(runtime.needs)
+
+    def use(self, tuning: Tuning) -> None:
+        if self._lockstep:
+            self._lockstep.run(Tunable.use, tuning)
+        super().use(tuning)
 
     def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout:
         spec = self.spec
@@ -131,11 +140,12 @@ class DiffusionGenerator(Generator):
     def rollout(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout:
         raise NotImplementedError
 
-    def fit(self, models: int) -> None:
-        """Set the capacity from an equal share of the memory that so many models leave."""
+    def fit(self, needs: GpuNeeds) -> None:
+        """One world always fits. Others get an equal share of the memory that the models leave."""
         total = self.accelerator.device_bytes()
-        spare = max(total - reserved_bytes(models), total / 5)
-        self.capacity = int(np.clip(spare / models // self.world_bytes, 1, MAX_WORLDS))
+        taken = 1e9 * (needs.least_gb if self.accelerator.small else needs.roomy_gb)
+        spare = max(total - taken, total / 20)  # at a smaller size, the models take less
+        self.capacity = int(min(1 + spare / needs.models // self.world_bytes, MAX_WORLDS))
 
     def text(self, prompt: str) -> Tensor:
         return self.encoders.prompt(prompt, self.dit.config.text_len)

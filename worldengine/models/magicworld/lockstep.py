@@ -29,6 +29,10 @@ class Lockstep:
         arguments = load, group.runtime, ours.identity
         self._generator = group.share(ours, _load, *arguments, background=True)
 
+    def run(self, function: Callable[..., None], *arguments: object) -> None:
+        """Call `function` with every member's generator and these arguments."""
+        self._group.run(function, self._generator, *arguments)
+
     def lead(
         self, ours: Rollout, snapshot: Snapshot, camera: Camera, settings: Settings
     ) -> Rollout:

@@ -61,6 +61,8 @@ class WanSpec(ModelSpec):
         object.__setattr__(self, "snapshot_every", config.blocks)
 
     def files(self, options: Options) -> list[Files]:
+        if self.loader == self.stand_in:
+            return []
         return [*[self.weights] * (not self.folder), *frozen_files(options)]
 
     def faults(self, runtime: Runtime) -> list[str]:
@@ -93,8 +95,9 @@ MAGICWORLD_BASE = WanSpec(
     settings=("steps", "guidance", "text_on_unseen"),
     uses_prompt=True,
     licence=_NON_COMMERCIAL,
-    gpu_gb=20,
-    idle_gpu_gb=3,
+    gpu_gb=8,
+    idle_gpu_gb=4,
+    roomy_gpu_gb=15,
     host_gb=24,  # umT5 alone is 11 GB
     config=ChunkConfig(),
     weights=_released(
@@ -119,6 +122,9 @@ MAGICWORLD_FAST = replace(
     summary="The real-time model. It imagines the world as you walk.",
     loader=f"{_PACKAGE}.causal:CausalGenerator.load",
     settings=("steps", "memory", "text_on_unseen"),
+    gpu_gb=12,
+    idle_gpu_gb=8,
+    roomy_gpu_gb=16,
     config=CausalConfig(),
     weights=_released("MagicWorld-Fast", "MagicWorld-Fast/*.pt", "MagicWorld-Base/config.json"),
 )

@@ -7,11 +7,12 @@ What does not depend on the timestep is computed apart: `read` once for a prompt
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from worldengine.arrays import Pose
 from worldengine.camera import Camera
@@ -65,6 +66,10 @@ class Conditioning(NamedTuple):
     """Scales what each token, history included, takes from the prompt."""
     geometry: Any = None
     """For the plug-in."""
+
+    def for_prompt(self, number: int) -> Self:
+        contexts = tree_map_only(Tensor, lambda x: x.split(1)[number % len(x)], self.contexts)
+        return self._replace(contexts=contexts)
 
 
 class Plugin(nn.Module):

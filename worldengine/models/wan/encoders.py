@@ -12,13 +12,17 @@ from worldengine.models.wan.clip import PictureEncoder
 from worldengine.models.wan.files import frozen_files
 from worldengine.models.wan.pixels import to_video
 from worldengine.models.wan.prompts import Prompts, read_tokenizer
+from worldengine.models.wan.strips import in_strips
 from worldengine.models.wan.tiny_vae import TinyVAE
 from worldengine.models.wan.tuning import channels_last, tune_vae
 from worldengine.models.wan.vae import Codec, WanVAE
 from worldengine.runtime.accelerator import open_accelerator
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.hub import fetch
+from worldengine.runtime.offload import offload
 from worldengine.runtime.tensors import Checkpoint
+
+_STRIPS = 3
 
 
 @dataclass(frozen=True)
@@ -82,4 +86,9 @@ def place_encoders(
     where = accelerator.device, accelerator.dtype, runtime.progress
     wan = tune_vae(vae.place(*where), accelerator)
     codec = channels_last(tiny.place(*where)) if tiny else wan
-    return Encoders(accelerator.device, wan, codec, clip.place(*where), prompts, " ".join(parts))
+    if accelerator.small:
+        wan.frames, wan.split = 1, in_strips(_STRIPS)
+        offload(clip.place(torch.device("cpu"), *where[1:]), accelerator.device)
+    else:
+        clip.place(*where)
+    return Encoders(accelerator.device, wan, codec, clip.network, prompts, " ".join(parts))

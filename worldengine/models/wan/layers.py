@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from worldengine.runtime.attention import KERNELS
+from worldengine.runtime.tuning import ACTIVE
+
 _THETA = 10_000.0
 
 
@@ -60,8 +63,8 @@ def modulate(tokens_BLD: Tensor, shift_B1D: Tensor, scale_B1D: Tensor, eps: floa
 
 
 def attend(query_BLNE: Tensor, key_BLNE: Tensor, value_BLNE: Tensor) -> Tensor:
-    """Softmax attention, `[B, L, D]`."""
-    return attend_with_bias(query_BLNE, key_BLNE, value_BLNE, None)
+    """Softmax attention, `[B, L, D]`, by the kernel of the active tuning."""
+    return KERNELS[ACTIVE.get().attention](query_BLNE, key_BLNE, value_BLNE).flatten(2)
 
 
 def attend_with_bias(

@@ -10,7 +10,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from worldengine.models.wan.block import Attend
 from worldengine.models.wan.dit import Conditioning, DiT
@@ -160,10 +159,9 @@ class SplitDiT(DiT):
         """What the blocks need for this member's prompt and tokens."""
         split, weight_BL1 = self._split(given), given.text_weight_BL1
         prompt = self.communicator.rank // self._branch(given).size
-        ours = given._replace(
+        ours = given.for_prompt(prompt)._replace(
             camera_BLD=split.members.share(given.camera_BLD, 1),
             rotary=split.share(given.rotary, 0),
-            contexts=tree_map_only(Tensor, lambda x: x.split(1)[prompt % len(x)], given.contexts),
             text_weight_BL1=None if weight_BL1 is None else split.share(weight_BL1),
             geometry=given,  # for `plugged`
         )

@@ -30,6 +30,7 @@ class TextEncoder(nn.Module):
             relative_attention_num_buckets=buckets,
             feed_forward_proj="gated-gelu",
         )
+        config._attn_implementation = "eager"  # plain matrix products, on any card
         self.model: Any = UMT5EncoderModel(config).encoder
 
     def forward(self, ids_L: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -56,7 +56,7 @@ class Group:
         runtime.closing.callback(close)
         try:
             me = Shared(member, MEMBER)
-            opening = me, runtime.options, runtime.large_models, device
+            opening = me, runtime.options, runtime.needs, device
             self._make(RUNTIME, Member.open, opening)
             # Members on one CPU share its cores.
             each = threads if device.type == "cuda" else max(threads // size, 1)

@@ -10,7 +10,7 @@ import torch
 
 from worldengine.errors import WorldEngineError
 from worldengine.runtime.accelerator import open_accelerator
-from worldengine.runtime.context import Runtime
+from worldengine.runtime.context import GpuNeeds, Runtime
 from worldengine.runtime.parallel.communicator import Communicator, connect
 from worldengine.settings import Options
 
@@ -47,11 +47,11 @@ class Member:
         self.communicator = Communicator()
         self._kept: dict[Key, Any] = {MEMBER: self}
 
-    def open(self, options: Options, large_models: int, first: torch.device) -> Runtime:
+    def open(self, options: Options, needs: GpuNeeds, first: torch.device) -> Runtime:
         """A follower's runtime, on the device that is `rank` places after the leader's."""
         device = f"cuda:{first.index + self.rank}" if first.type == "cuda" else first.type
         options = options.model_copy(update={"device": device})
-        runtime = Runtime(options, lambda *_: None, large_models)
+        runtime = Runtime(options, lambda *_: None, needs)
         open_accelerator(runtime)
         return runtime
 

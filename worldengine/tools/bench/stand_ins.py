@@ -1,8 +1,8 @@
 """An engine with nothing to download: networks with seeded weights take the real ones' time."""
 
 from contextlib import suppress
-from dataclasses import replace
 
+import torch
 from transformers import (
     AutoModelForDepthEstimation,
     DepthAnythingConfig,
@@ -24,11 +24,10 @@ from worldengine.runtime.context import Runtime
 
 def seeded_engine(like: Engine, scene: Scene) -> Engine:
     spec, options = like.spec(), like.runtime.options
-    assert spec.stand_in is not None
     assert scene.depth is not None
     depth = options.depth_model or spec.depth_model or DepthAnything.name
     options = options.model_copy(update={"depth_model": depth})
-    engine = Engine(replace(spec, loader=spec.stand_in), **dict(options))
+    engine = Engine(spec.seeded(), **dict(options))
     if depth in NETWORKS:
         stand_in = SeededDepth(depth, scene.depth, engine.runtime)
         engine.runtime.shared(("depth", depth), lambda: stand_in)
@@ -46,10 +45,10 @@ class SeededDepth:
             if name == DepthPro.name
             else (DepthAnythingConfig(), DepthAnything)
         )
-        with accelerator.device:
+        with torch.device("cpu" if accelerator.small else accelerator.device):
             model = AutoModelForDepthEstimation.from_config(config).eval()
         self._network: DepthSource = kind(
-            model.half() if accelerator.device.type == "cuda" else model, accelerator
+            model.half() if accelerator.dtype != torch.float32 else model, accelerator
         )
 
     def estimate(self, image: Pixels, camera: Camera) -> Estimate:

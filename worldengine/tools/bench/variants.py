@@ -16,6 +16,7 @@ from worldengine.models.magicworld.diffusion import DiffusionGenerator
 from worldengine.models.magicworld.flops import flops_per_frame
 from worldengine.models.magicworld.specs import WanSpec
 from worldengine.runtime.accelerator import Accelerator, open_accelerator
+from worldengine.runtime.attention import is_installed
 from worldengine.runtime.progress import reporting
 from worldengine.settings import Settings
 from worldengine.tools.bench.communication import communication_share
@@ -97,7 +98,7 @@ def _add_row(
     # Two seeded decoders have nothing in common, so their difference says nothing.
     if first and not (report.weights == "seeded" and "tiny-vae" in engine.runtime.options.turbo):
         row.psnr_db = psnr(done.opening, first.opening)
-    return done, sorted(engine.load().generator.approximations)
+    return done, sorted(filter(is_installed, engine.load().generator.approximations))
 
 
 def _annotate(row: Row, plan: Plan, engine: Engine, report: Report) -> None:

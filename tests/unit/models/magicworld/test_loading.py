@@ -12,7 +12,6 @@ from tests.support.hub import Hub
 from worldengine import family
 from worldengine.errors import CheckpointMismatch, InvalidInput, ModelUnavailable
 from worldengine.models.magicworld.transformer import load_dit, save_dit
-from worldengine.runtime import probe
 
 TOKENIZER = f"{FROZEN}/google/umt5-xxl/tokenizer.json"
 CONFIG = str(Path(PATHS["magicworld"]).with_name("config.json"))
@@ -171,25 +170,3 @@ def test_an_engine_downloads_what_its_models_lack(served):
     assert len(engine.spec().faults(engine.runtime)) == 5
     assert len(engine.download()) == 5
     assert engine.spec().faults(engine.runtime) == []
-
-
-@pytest.mark.parametrize(
-    ("card", "torch_version", "device", "why"),
-    [
-        ((23e9, 8), "2.13.0", None, "room for all"),
-        ((80e9, 9), "2.13.0+cu130", "cuda:1", "room for all"),
-        ((20e9, 8), "2.13.0", None, "has 20 GB, and 23 GB are needed"),
-        ((80e9, 9), "2.13.0", "cpu", "device is cpu"),
-        ((80e9, 9), "2.13.0+cpu", None, "CPU build"),
-        ((16e9, 8), "2.13.0", None, "has 16 GB"),
-        ((32e9, 7), "2.13.0", None, "no bfloat16"),
-        (None, "2.13.0", None, "no CUDA GPU"),
-    ],
-)
-def test_the_default_models_follow_the_card(card, torch_version, device, why, monkeypatch):
-    monkeypatch.setattr(probe, "describe", lambda _: card)
-    monkeypatch.setattr(probe, "version", lambda _: torch_version)
-    specs, reason = family.default_models(device)
-    large = ["magicworld"] * ("all" in why) + ["magicworld-fast"] * ("all" in why or "23" in why)
-    assert [spec.name for spec in specs] == [*large, "preview"]
-    assert why in reason
