@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from worldengine.models.wan.vae_layers import CodecState
+from worldengine.models.wan.vae_layers import CodecState, convolve_doubled
 
 
 def _conv(before: int, after: int, stride: int = 1, bias: bool = True) -> nn.Conv2d:
@@ -31,8 +31,18 @@ class SplitFrames(nn.Module):
         self.conv = nn.Conv2d(width, width * frames, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        grown: Tensor = self.conv(x)
-        return grown.reshape(-1, *x.shape[1:])
+        grown: Tensor = self.conv(x).unflatten(1, (-1, x.shape[1]))
+        return grown.movedim(2, 4).flatten(0, 1).movedim(3, 1)  # the copy keeps channels last
+
+
+class DoublingConv(nn.Conv2d):
+    """Doubles the rows and columns first."""
+
+    def __init__(self, before: int, after: int):
+        super().__init__(before, after, 3, padding=1, bias=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return convolve_doubled(self, input.movedim(1, 3)).movedim(3, 1)
 
 
 class MergeFrames(nn.Module):
@@ -64,8 +74,9 @@ class TinyVAE(nn.Module):
         self.decoder = nn.Sequential(SoftClamp(), _conv(16, 256), nn.ReLU())
         for width, narrower, frames in ((256, 128, 1), (128, 64, 2), (64, 64, 2)):
             self.decoder.extend(CausalBlock(width) for _ in range(3))
-            self.decoder.extend([nn.Upsample(scale_factor=2), SplitFrames(width, frames)])
-            self.decoder.append(_conv(width, narrower, bias=False))
+            # The released network doubles in the first place, but splitting acts pixel by pixel.
+            self.decoder.extend([nn.Identity(), SplitFrames(width, frames)])
+            self.decoder.append(DoublingConv(width, narrower))
         self.decoder.extend([nn.ReLU(), _conv(64, 3)])
 
     def encode(self, video_BCTHW: Tensor) -> Tensor:
