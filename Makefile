@@ -7,8 +7,9 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 # One of PyTorch's own builds in place of PyPI's, which is for CUDA 13 and needs driver 580.
 TORCH_BUILD ?= $(shell [ "$(DRIVER)" -lt 580 ] 2>/dev/null && echo cu126)
 TORCH := $(TORCH_BUILD:%=.venv/.torch-%)
+CUDA_ENV ?= .venv/cuda
 
-.PHONY: compiler serve test lint soak gpu mini tools
+.PHONY: compiler serve test lint soak gpu cuda-check mini tools
 
 serve: .venv/.serve $(if $(DRIVER),compiler)
 	$(BIN)/worldengine serve $(ARGS)
@@ -29,6 +30,10 @@ soak: .venv/.dev tools
 
 gpu: .venv/.dev compiler
 	timeout 480 $(BIN)/pytest -m soak -s tests/gpu $(ARGS)
+
+# c4a70fc is release 0.1.0.
+cuda-check: $(CUDA_ENV)/.installed
+	$(CUDA_ENV)/bin/python -m benchmarks.cuda_check $(or $(ARGS),--against c4a70fc)
 
 mini: .venv/.dev
 	$(BIN)/worldengine train mini --out runs/mini $(ARGS)
@@ -56,6 +61,12 @@ $(BIN)/pip:
 .venv/.torch-%: constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --index-url https://download.pytorch.org/whl/$* "$$(grep ^torch== $<)+$*"
 	@rm -f .venv/.torch-*
+	@touch $@
+
+# With ===, a CPU build of the same version does not do.
+$(CUDA_ENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(CUDA_ENV)
+	$(CUDA_ENV)/bin/python -m pip install --quiet --editable . "$$(sed -n 's/^torch==/&=/p' constraints.txt)"
 	@touch $@
 
 .venv/.serve: pyproject.toml constraints.txt $(TORCH) | $(BIN)/pip
