@@ -12,6 +12,16 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations: { summary: An API replica cannot reach Redis. }
+      - alert: WorldengineStorageFault
+        expr: max by (storage, fault) (worldengine_storage_fault) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "The {{ $labels.storage }} is {{ $labels.fault }}; see /readyz." }
+      - alert: WorldengineDeletionsPending
+        expr: max(worldengine_pending_deletions) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: The data of deleted sessions cannot be removed; see the log. }
       - alert: WorldengineNoWorker
         expr: max(worldengine_store_up) == 1 unless max(worldengine_workers{state="ready"}) > 0
         for: 5m

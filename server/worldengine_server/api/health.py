@@ -29,7 +29,7 @@ class Probe:
         self._thread: Thread | None = None
         self._started = -FRESH_S
         self._result: WorldEngineError | None = None
-        self._logged: str | None = None
+        self._logged: tuple[str, bool] | None = None
 
     def fault(self) -> WorldEngineError | None:
         with self._lock:
@@ -40,11 +40,12 @@ class Probe:
                 self._thread.start()
             self._thread.join(max(self._started + PATIENCE_S - time.monotonic(), 0))
             fault = self._silent if self._thread.is_alive() else self._result
-            if fault and fault.code != self._logged:
+            state = (fault.code, fault is self._silent) if fault else None
+            if fault and state != self._logged:
                 log.error("%s", fault, extra={"storage": self.name})
             elif self._logged and not fault:
                 log.info("The %s works again", self.name, extra={"storage": self.name})
-            self._logged = fault.code if fault else None
+            self._logged = state
             return fault
 
     def _try(self) -> None:
