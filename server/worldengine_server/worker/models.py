@@ -1,5 +1,6 @@
 """A worker's models: loading them in the background, and what it tells the pool about them."""
 
+import gc
 import logging
 import os
 import time
@@ -70,6 +71,9 @@ class Models:
             try:
                 loaded = self.engine.load(spec.name)
                 finish(loaded.warm_up(1))
+                # A full collection would walk the model's objects, and stall a step for 0.3 s.
+                gc.collect()
+                gc.freeze()
             except Exception as error:
                 expected = isinstance(error, WorldEngineError)
                 log.error("Cannot load %s: %s", spec.name, error, exc_info=not expected)
