@@ -50,6 +50,8 @@ class LoadedModel:
     spec: ModelSpec
     generator: Generator
     estimator: DepthSource
+    defaults: Settings
+    """The settings of a new world that gives none."""
 
     def start(self, scene: Scene, prompt: str, settings: Settings) -> World:
         camera, source = scene.camera, "given"
@@ -76,7 +78,7 @@ class LoadedModel:
         scene = open_scene(SAMPLES["trail"].image, (spec.width, spec.height))
         with (
             spec.first_use(),
-            self.start(scene, "", Settings(steps=2, memory=spec.memory)) as world,
+            self.start(scene, "", self.defaults.model_copy(update={"steps": 2})) as world,
         ):
             for _ in range(steps):
                 yield from world.follow(world.plan("wd"))
@@ -107,6 +109,10 @@ class Engine:
         self.specs = {spec.name: spec for spec in specs}
         if len(self.specs) < len(specs):
             raise InvalidInput("Two of the models have the same name; give each once.")
+        for default in chosen.default:
+            named = default.model and (self.specs.get(default.model) or resolve(default.model))
+            if named and default.name not in named.settings:
+                raise InvalidInput(f"{named.name} has no setting {default.name}; leave it out.")
 
     def close(self) -> None:
         """End the processes of the engine's group, if it has one."""
@@ -124,6 +130,16 @@ class Engine:
         if model not in self.specs:
             raise InvalidInput(f"This engine has no {model!r}, only {', '.join(self.specs)}.")
         return self.specs[model]
+
+    def settings(self, model: str | None = None, **given: Any) -> Settings:
+        """A new world's settings: those given, else the operator's defaults, else the model's."""
+        spec, chosen = self.spec(model), validated(Settings, given)
+        defaults = {
+            default.name: default.value
+            for default in self.runtime.options.default
+            if default.model in (None, spec.name) and default.name in spec.settings
+        }
+        return Settings(**{"memory": spec.memory} | defaults | chosen.model_dump(exclude_none=True))
 
     def download(self) -> dict[Files, Path]:
         """Fetch what the models need and this machine lacks. Gives the folder of each part."""
@@ -158,7 +174,8 @@ class Engine:
             loader: Loader = resolve_name(spec.loader)
             with spec.first_use():
                 generator = loader(spec, self.runtime)
-            loaded = LoadedModel(spec, generator, open_depth_source(spec.depth_model, self.runtime))
+            estimator = open_depth_source(spec.depth_model, self.runtime)
+            loaded = LoadedModel(spec, generator, estimator, self.settings(model))
             if steps := generator.warm_up_steps:
                 with reporting(self.runtime.progress, f"Compiling {spec.name}", steps) as advance:
                     finish(loaded.warm_up(steps, advance))
@@ -180,10 +197,7 @@ class Engine:
 
         Further keywords are the fields of `settings.Settings`.
         """
-        spec = self.spec(model)
-        chosen = validated(Settings, settings)
-        if chosen.memory is None:
-            chosen = chosen.model_copy(update={"memory": spec.memory})
+        spec, chosen = self.spec(model), self.settings(model, **settings)
         prompt = checked_prompt(prompt)
         if photo is None:
             camera = Camera.centred(spec.width, spec.height)

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from worldengine.errors import InvalidInput
 
@@ -27,6 +28,9 @@ class Settings(Frozen):
     seed: int = Field(0, ge=0, lt=2**53, description="Noise is drawn from (seed, step number).")
     steps: int | None = Field(None, ge=1, le=100, description="Denoising iterations in a step.")
     guidance: float | None = Field(None, ge=0, le=30, description="Text guidance scale.")
+    shift: float | None = Field(
+        None, gt=0, le=100, description="How long the schedule dwells near pure noise."
+    )
     guide: bool = Field(True, description="Off is the paper's 'no point cloud' ablation.")
     history: Literal["similar", "random", "none"] = Field(
         "similar", description="How history is retrieved; the others are the paper's ablations."
@@ -39,6 +43,54 @@ class Settings(Frozen):
     )
     collision: bool = Field(False, description="Stop short of remembered surfaces.")
     text_on_unseen: bool = Field(False, description="Let the prompt act only on unseen patches.")
+
+
+class LoraFile(Frozen):
+    """Also as text: `FILE` or `FILE:SCALE`."""
+
+    path: Path
+    scale: float = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: object) -> object:
+        if not isinstance(given, str | Path):
+            return given
+        path, _, scale = str(given).rpartition(":")
+        with suppress(ValueError):
+            return {"path": path, "scale": float(scale)}
+        return {"path": given}
+
+    @field_validator("path")
+    @classmethod
+    def _existing(cls, path: Path) -> Path:
+        if not path.expanduser().is_file():
+            raise ValueError(f"There is no file {path}. Give FILE or FILE:SCALE.")
+        return path.expanduser().absolute()
+
+
+class DefaultSetting(Frozen):
+    """A value for new worlds that give none. Also as text: `NAME=VALUE` or `MODEL:NAME=VALUE`."""
+
+    model: str | None = None
+    name: Literal["steps", "guidance", "shift"]
+    value: float
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: object) -> object:
+        if not isinstance(given, str):
+            return given
+        key, equals, value = given.rpartition("=")
+        if not equals:
+            raise ValueError("Give NAME=VALUE or MODEL:NAME=VALUE, like magicworld:steps=4.")
+        model, _, name = key.rpartition(":")
+        return {"model": model or None, "name": name, "value": value}
+
+    @model_validator(mode="after")
+    def _in_range(self) -> Self:
+        validated(Settings, {self.name: self.value})
+        return self
 
 
 class Options(Frozen):
@@ -55,6 +107,14 @@ class Options(Frozen):
     turbo: frozenset[TurboPart] = Field(
         frozenset(),
         description="Approximations: all, or some of fp8,tiny-vae,step-cache,sage-attention.",
+    )
+    lora: tuple[LoraFile, ...] = Field(
+        (), description="FILE or FILE:SCALE, to merge into the large models. May be repeated."
+    )
+    default: tuple[DefaultSetting, ...] = Field(
+        (),
+        description="steps, guidance or shift for new worlds, like steps=4 or magicworld:steps=4. "
+        "May be repeated.",
     )
     cache: Path = Field(
         default_factory=lambda: (
@@ -78,6 +138,11 @@ class Options(Frozen):
         if size.count("x") != 1:
             raise ValueError("Give WIDTHxHEIGHT, like 832x480.")
         return size.split("x")
+
+    @field_validator("lora", "default", mode="before")
+    @classmethod
+    def _one_or_many(cls, given: object) -> object:
+        return [given] * bool(given) if isinstance(given, str | Path) else given
 
     @field_validator("turbo", mode="before")
     @classmethod

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from worldengine.models.magicworld.folder import WEIGHTS
 
-from tests.support.checkpoints import SIZE, tiny_weights
+from tests.support.checkpoints import SIZE, frames_of, tiny_engine, tiny_weights, tiny_world
 from tests.support.redis import free_port
 from tests.support.servers import serve
 from worldengine import Engine
@@ -22,7 +21,7 @@ from worldengine.io.posed import PosedClip, write_posed_clip
 from worldengine.io.trajectory import format_trajectory, read_trajectory
 from worldengine.io.video import read_mp4, write_mp4
 from worldengine.models.magicworld.specs import ChunkConfig
-from worldengine.models.magicworld.transformer import load_dit
+from worldengine.models.magicworld.transformer import WEIGHTS, load_dit
 from worldengine.procedural import photograph
 from worldengine.runtime.context import Runtime
 from worldengine.samples import SAMPLES
@@ -104,6 +103,14 @@ def test_the_saved_model_has_a_lower_loss_and_only_its_own_part_changed(
         if name not in base or not torch.equal(weight, base[name])
     }
     assert changed == {"plugin" if recipe == "epipolar" else "blocks"}
+
+    assert (tmp_path / "lora.safetensors").exists() == (recipe == "interaction")
+    if recipe == "interaction":
+        adapted = tiny_engine("magicworld", lora=tmp_path / "lora.safetensors")
+        frames = [
+            frames_of(tiny_world(e), "w").astype(int) for e in (adapted, tiny_engine(tmp_path))
+        ]
+        assert np.abs(frames[0] - frames[1]).max() <= 1
 
 
 def test_merged_adapters_compute_what_was_trained(tune, options, tmp_path):

@@ -122,7 +122,7 @@ class CausalRollout(Rollout):
         noises = draw_noise(shape, settings.seed, request.number, device)
         velocity = partial(model.kv_cache.velocity, block_input)
         sampler = sample_distilled(
-            velocity, noises, causal_sigmas(iterations, config.shift), adjust
+            velocity, noises, causal_sigmas(iterations, settings.shift or config.shift), adjust
         )
         latents = yield from model.iterate(sampler, iterations, timings)
         with stage("decode"):

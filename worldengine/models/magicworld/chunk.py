@@ -72,7 +72,7 @@ class ChunkRollout(Rollout):
             shape = model.latent_shape(guide.shape[2])
             noise = next(draw_noise(shape, settings.seed, request.number, guide.device))
         velocity = self._velocity(given, iterations)
-        sigmas = chunk_sigmas(iterations, config.shift)
+        sigmas = chunk_sigmas(iterations, settings.shift or config.shift)
         sampler = sample_guided(velocity, noise, sigmas, self._guidance)
         latents = yield from model.iterate(sampler, iterations, timings)
         yield

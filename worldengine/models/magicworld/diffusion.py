@@ -23,6 +23,7 @@ from worldengine.models.magicworld.transformer import open_dit
 from worldengine.models.magicworld.trials import Tunable
 from worldengine.models.wan.dit import DiT
 from worldengine.models.wan.encoders import Encoders, open_encoders
+from worldengine.models.wan.lora import merge, open_lora
 from worldengine.models.wan.split import SplitDiT, in_rows
 from worldengine.models.wan.tuning import PRECISE, tune_dit
 from worldengine.runtime.accelerator import Accelerator, open_accelerator
@@ -45,6 +46,8 @@ class Networks:
     encoders: Encoders
     fingerprint: str
     communicator: Communicator
+    loras: tuple[str, ...]
+    """The identities of those merged into `dit`."""
 
 
 def open_networks(spec: WanSpec, runtime: Runtime) -> Networks:
@@ -60,12 +63,15 @@ def place_networks(runtime: Runtime, checkpoint: Checkpoint[DiT], encoders: Enco
             f"{config.image_dim}, which umT5 and CLIP do not give. Use the files released with it."
         )
     facts = f"{checkpoint.fingerprint()} {config} {encoders.fingerprint}"
+    loras = [open_lora(file.path, file.scale, checkpoint.network) for file in runtime.options.lora]
     dit = checkpoint.place(accelerator.device, accelerator.dtype, runtime.progress, PRECISE)
+    merge(dit, loras)
     fingerprint = hashlib.sha256(facts.encode()).hexdigest()[:12]
     dit, communicator = tune_dit(dit, accelerator), open_communicator(runtime)
     if communicator.size > 1:
         dit, encoders.vae.split = SplitDiT(dit, communicator), in_rows(communicator)
-    return Networks(accelerator, dit, encoders, fingerprint, communicator)
+    merged = tuple(lora.identity for lora in loras)
+    return Networks(accelerator, dit, encoders, fingerprint, communicator, merged)
 
 
 class DiffusionGenerator(Tunable):
@@ -84,7 +90,7 @@ class DiffusionGenerator(Tunable):
         self.patch_px = spec.config.pixel_stride * self.dit.config.patch
         self.grid = spec.height // self.patch_px, spec.width // self.patch_px
         changes = spec.config.model_dump(exclude_defaults=True)
-        parts = [f"weights {networks.fingerprint} at {spec.width}×{spec.height}"]
+        parts = [f"weights {networks.fingerprint} at {spec.width}×{spec.height}", *networks.loras]
         parts += sorted(self.accelerator.turbo & self.approximations)
         self.identity = " + ".join(parts + [f"{name} {value}" for name, value in changes.items()])
         if self.accelerator.compiler or self.accelerator.capture:

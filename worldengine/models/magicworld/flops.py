@@ -7,6 +7,7 @@ from worldengine.models.magicworld.diffusion import DiffusionGenerator
 from worldengine.models.magicworld.retrieval import RETRIEVED
 from worldengine.models.wan.dit import DiTConfig
 from worldengine.models.wan.vae import CodecState, WanVAE
+from worldengine.settings import Settings
 
 _PICTURE_TOKENS = 257
 
@@ -18,13 +19,14 @@ def pass_flops(config: DiTConfig, queries: int, keys: int) -> int:
     return config.num_layers * queries * per_token
 
 
-def flops_per_frame(model: DiffusionGenerator, iterations: int | None) -> float:
-    """Denoising and decoding under default settings, averaged over a long walk."""
+def flops_per_frame(model: DiffusionGenerator, settings: Settings) -> float:
+    """Denoising and decoding under these settings, averaged over a long walk."""
     dit, spec, config = model.dit.config, model.spec, model.spec.config
-    iterations = iterations or config.iterations
+    iterations = settings.steps or config.iterations
     tokens = (config.block_frames + RETRIEVED * spec.geometry) * model.grid[0] * model.grid[1]
     passes = [pass_flops(dit, tokens, min(b + 1, 3) * tokens) for b in range(config.blocks)]
-    branches = 2 if "guidance" in spec.settings else 1
+    guidance = getattr(config, "guidance", 0) if settings.guidance is None else settings.guidance
+    branches = 2 if "guidance" in spec.settings and guidance > 1 else 1
     denoising = branches * iterations * sum(passes) + sum(passes[:-1])  # with the refresh passes
     return denoising / sum(spec.step_frames) + decode_flops(model) / config.frame_stride
 

@@ -108,7 +108,7 @@ def _annotate(row: Row, plan: Plan, engine: Engine, report: Report) -> None:
     if on_gpu:
         row.peak_memory_gb = torch.cuda.max_memory_reserved(accelerator.device) / 1e9
     if report.matrix_tflops and not accelerator.turbo and isinstance(model, DiffusionGenerator):
-        flops = flops_per_frame(model, Settings(**plan.settings).steps) * row.fps * plan.viewers
+        flops = flops_per_frame(model, engine.settings(**plan.settings)) * row.fps * plan.viewers
         row.share_of_limit = flops / 1e12 / report.matrix_tflops / devices
     if devices > 1:
         with engine.start(plan.scene, **plan.settings) as world:

@@ -20,6 +20,7 @@ from worldengine.models.magicworld.guide import guide_channels
 from worldengine.models.magicworld.specs import RolloutConfig
 from worldengine.models.magicworld.transformer import save_dit
 from worldengine.models.wan.dit import DiT
+from worldengine.models.wan.lora import save_lora
 from worldengine.models.wan.rays import latent_poses, packed_rays
 from worldengine.models.wan.sampling import chunk_sigmas
 from worldengine.tools.training.loop import Task
@@ -73,12 +74,12 @@ class FineTune(Task):
         return loss
 
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
-        merged = {}
+        merged, pairs = {}, {}
         for name, weight in weights.items():
             layer, adapted, kind = name.rpartition(".base_layer.")
             if adapted and kind == "weight":
                 down, up = (weights[f"{layer}.lora_{side}.default.weight"] for side in "AB")
-                weight = weight + up @ down
+                weight, pairs[layer.removeprefix("dit.")] = weight + up @ down, (down, up)
             if ".lora_" not in name:
                 merged[name.removeprefix("dit.").replace(".base_layer", "")] = weight
         config, egosim = self.dit.config, self.entry.get("egosim")
@@ -86,6 +87,8 @@ class FineTune(Task):
             plain = DiT(config, plugin.build(config, **egosim) if egosim else None)
         plain.load_state_dict(merged, assign=True)
         save_dit(plain, folder, self.entry)
+        if pairs:
+            save_lora(pairs, folder / "lora.safetensors")
 
     def _loss(self, sample: dict[str, Tensor], random: torch.Generator) -> Tensor:
         dit, device, clean_BCFHW = self.dit, random.device, sample["latents"].float()
