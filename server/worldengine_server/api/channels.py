@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from starlette.concurrency import run_in_threadpool
 
-from worldengine.errors import WorldEngineError
+from worldengine.errors import DiskFull, WorldEngineError
 from worldengine_server import messages
 from worldengine_server.api import pictures
 from worldengine_server.errors import Forbidden, NotFound, StoreUnavailable
@@ -182,7 +183,8 @@ class Channels:
         channel.add(viewer, status)
         if opened:
             # Any entry wakes the listener, which then takes in the new stream.
-            await run_in_threadpool(db.change().post(FINISHED, b"").apply)
+            with suppress(StoreUnavailable, DiskFull):
+                await run_in_threadpool(db.change().post(FINISHED, b"").apply)
         return channel
 
     def leave(self, session: SessionRecord, viewer: Viewer) -> None:

@@ -1,10 +1,12 @@
 """`worldengine backup` and `worldengine restore`."""
 
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from worldengine.errors import InvalidInput
 from worldengine_server.cli.serve import DEFAULT_DATA, Data
 
 Redis = Annotated[str | None, Option(help="The pool's Redis. Without it, SQLite in --data.")]
@@ -19,8 +21,11 @@ def backup(
     from worldengine.runtime.progress import tracked
     from worldengine_server.state.backup import back_up
     from worldengine_server.state.database import Database
+    from worldengine_server.stores import SQLITE_FILE
     from worldengine_server.stores.blobs import Blobs
 
+    if not redis and not Path(data, SQLITE_FILE).expanduser().exists():
+        raise InvalidInput(f"{data} has no sessions. Give the --data and --redis of the service.")
     db = Database.open(redis, data)
     _report("Saved", back_up(db, Blobs(destination), partial(tracked, what="Saving")))
 

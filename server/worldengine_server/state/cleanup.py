@@ -1,13 +1,15 @@
 """Removing what is no longer wanted. Every replica may do this, at any time and more than once."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from worldengine.errors import DiskFull
 from worldengine_server.errors import Damaged, DataUnavailable
-from worldengine_server.state import jobs, lineage
-from worldengine_server.state.database import Database, Table
+from worldengine_server.state import jobs, lineage, snapshots
+from worldengine_server.state.database import Change, Database, Table
 from worldengine_server.state.records import (
     CONTROLS,
     FENCES,
@@ -32,11 +34,13 @@ from worldengine_server.state.records import (
     WORKERS,
     WORLD,
     SessionRecord,
+    StepRecord,
 )
 
 log = logging.getLogger(__name__)
 
 _LATE_WRITES_S = 60
+_STORE_RECOVERS_S = 8
 _BY_SESSION: list[Table[Any]] = [
     HEADS,
     USED,
@@ -76,7 +80,7 @@ def unlist(
         change.put(RETRIES.of(session.owner), session.retry_key, None)
     change.drop(JOBS.of(session.id)).drop(SNAPSHOTS.of(session.id))
     change.put(TRASH, session.id, (session.family, db.now() + _LATE_WRITES_S))
-    if not jobs.wake(change, session.id, lease).post(POOL, b"").apply():
+    if not _apply_making_room(db, jobs.wake(change, session.id, lease).post(POOL, b""), session):
         return None
     # A worker that dies in mid-step may leave one more blob, so sweep again later.
     return lambda: sweep(db, session.id, session.family, again=working)
@@ -106,6 +110,30 @@ def tidy(db: Database) -> None:
             db.change().swap(WORKERS, name, status, None).drop(WAKEUPS.of(name)).apply()
 
 
+def _apply_making_room(db: Database, change: Change, session: SessionRecord) -> bool:
+    """A store that shares a full disk with the data writes nothing until some blobs have gone.
+
+    The photo stays, so the session can still be rebuilt if the deletion fails after all.
+    """
+    with suppress(DiskFull):
+        return change.apply()
+    steps, members = db.all(STEPS.of(session.family)), db.all(MEMBERS.of(session.family))
+    members.pop(session.id, None)
+    first = {k: found for k, found in db.all(SNAPSHOTS.of(session.id)).items() if not found.number}
+    keep = {f"{session.id}/{file}" for file in snapshots.files_of(first)}
+    db.blobs.clear(session.id, keep | {steps[key].blob for key in _inherited(steps, members)})
+    deadline = time.monotonic() + _STORE_RECOVERS_S
+    while time.monotonic() < deadline:
+        with suppress(DiskFull):
+            return change.apply()
+        time.sleep(0.1)
+    return change.apply()
+
+
+def _inherited(steps: Mapping[str, StepRecord], members: Mapping[str, str]) -> set[str]:
+    return set().union(*(lineage.ancestry(steps, origin) for origin in set(members.values())))
+
+
 def _remove_data(db: Database, session_id: str, family: str) -> None:
     """Remove a session's blobs and tables, and the steps of its family that nobody can reach."""
     table, steps = STEPS.of(family), {}
@@ -118,7 +146,7 @@ def _remove_data(db: Database, session_id: str, family: str) -> None:
     members = db.all(MEMBERS.of(family))
     if session_id in members:  # a backup has brought it back
         return
-    inherited = set().union(*(lineage.ancestry(steps, origin) for origin in set(members.values())))
+    inherited = _inherited(steps, members)
     orphans = {key: step for key, step in steps.items() if step.session not in members}
     keep = {step.blob for key, step in orphans.items() if key in inherited}
     # Blobs go first, which on a full disk makes the room that the larger change below needs.

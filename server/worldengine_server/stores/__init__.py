@@ -6,6 +6,7 @@ from worldengine_server.stores.base import Store, WriteBatch
 from worldengine_server.stores.blobs import Blobs
 
 FORMAT = b"1"
+SQLITE_FILE = "sessions.sqlite"
 
 
 def open_store(redis_url: str | None, data: str) -> Store:
@@ -18,7 +19,7 @@ def open_store(redis_url: str | None, data: str) -> Store:
     elif folder := Blobs(str(data)).folder:
         from worldengine_server.stores.sqlite import SqliteStore
 
-        store = SqliteStore(folder / "sessions.sqlite")
+        store = SqliteStore(folder / SQLITE_FILE)
     else:
         raise InvalidInput("Without --redis, --data must be a folder on this machine.")
 

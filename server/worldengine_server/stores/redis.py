@@ -129,4 +129,6 @@ def _reached() -> Iterator[None]:
     except redis.RedisError as error:
         if "'maxmemory'" in str(error):
             raise DiskFull("Redis is full: raise its maxmemory, or delete sessions.") from error
+        if "MISCONF" in str(error):
+            raise DiskFull("Redis cannot save: its disk is full or failing.") from error
         raise StoreUnavailable(f"Redis is unavailable; try again shortly. {error}") from error

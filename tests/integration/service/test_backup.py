@@ -94,6 +94,8 @@ def test_a_restore_under_a_live_worker_is_like_an_undo(services, tmp_path):
     assert server.session(newer)["step"] == 4
     assert server.post(f"/sessions/{session}/undo", step=later["step_id"])["step"] == 50
 
+    status, output = run((server, []), "backup", tmp_path / "empty")
+    assert (status, "--redis" in output) == (1, True)
     status, output = run(service, "backup", backup)
     assert (status, "new folder" in output) == (1, True)
     lost = next(backup.glob(f"blobs/{deleted}/step-*"))

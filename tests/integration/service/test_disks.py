@@ -74,3 +74,25 @@ def test_read_only_data_is_named_and_its_deletions_are_finished_later(tmp_path, 
         disk.remount("rw")
         wait_until(lambda: not (disk.seen / "blobs" / deleted).exists(), "the sweep")
         assert server.act(kept, keys="w")["step"] == 9
+
+
+@pytest.mark.soak
+def test_a_delete_frees_a_redis_that_shares_the_full_disk(tmp_path, disk):
+    (disk.seen / "redis").mkdir()
+    (tmp_path / "redis").symlink_to(disk.seen / "redis")
+    with cluster(tmp_path) as pool:
+        server = pool.api(prefix=disk.enter)
+        pool.worker(prefix=disk.enter, models=[PUPPET])
+        deleted = server.wait_ready().create()
+        server.act(deleted, keys="w", seconds=30)
+        fork = server.post(f"/sessions/{deleted}/fork", step=8)["id"]
+        video = server.get(f"/sessions/{fork}/video.mp4").content
+        pool.redis.client.hset("worldengine:used", fork, 1)
+        disk.fill()
+        server.wait_unready("store", "full", "Redis cannot save")
+        assert server.get(f"/sessions/{fork}/video.mp4").content == video
+        with watch(server, fork) as viewer:
+            assert viewer.wait_for("reset")["step"] == 8
+        assert server.http.delete(f"/sessions/{deleted}").status_code == 204
+        assert [view["id"] for view in server.get("/sessions").json()["sessions"]] == [fork]
+        assert len(list((disk.seen / "blobs" / deleted).iterdir())) == 9
