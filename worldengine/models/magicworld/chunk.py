@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldengine.arrays import Floats, Pixels
+from worldengine.arrays import Floats, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.family import Rollout, StepInput, StepOutput, Work
 from worldengine.geometry.queries import overlap
 from worldengine.models.magicworld import remembered
 from worldengine.models.magicworld.diffusion import DiffusionGenerator, Networks
-from worldengine.models.magicworld.guide import guide_channels, point_cloud_video
+from worldengine.models.magicworld.guide import drawn_in_shares, guide_channels, point_cloud_video
 from worldengine.models.magicworld.retrieval import History, LatentFrames
 from worldengine.models.magicworld.specs import ChunkConfig, WanSpec
 from worldengine.models.wan.dit import Conditioning
@@ -77,7 +77,7 @@ class ChunkRollout(Rollout):
         latents = yield from model.iterate(sampler, iterations, timings)
         yield
         with stage("decode"):
-            frames = to_frames(model.encoders.codec.decode(latents, {}))
+            frames = to_frames(model.encoders.codec.decode(latents))
 
         history = self._history
         if model.spec.geometry and settings.history != "none":
@@ -117,12 +117,14 @@ class ChunkRollout(Rollout):
             return guide_channels(start, frames), None
         if not self._settings.guide:
             return guide_channels(start, frames, start.new_zeros(model.latent_shape(frames))), None
-        if self._settings.memory:
-            video = torch.from_numpy(
-                remembered.guide_frames(request.cloud, camera, poses, request.frame)
-            )
-        else:
-            video, _ = point_cloud_video(request.frame, request.depth, camera, poses, start.device)
+
+        def draw(path: Pose) -> Tensor:
+            if self._settings.memory:
+                drawn = remembered.guide_frames(request.cloud, camera, path, request.frame)
+                return torch.from_numpy(drawn).to(start.device)
+            return point_cloud_video(request.frame, request.depth, camera, path, start.device)[0]
+
+        video = drawn_in_shares(draw, poses, model.communicator)
         latents = model.encoders.codec.encode(to_video(video, start.device))
         return guide_channels(start, frames, latents), video[-1].cpu().numpy().copy()
 
