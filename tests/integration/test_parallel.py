@@ -9,18 +9,22 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Timer
 
 import numpy as np
 import pytest
 
+from benchmarks.parallel import count_member
 from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
+from tests.support.devices import Stander
 from tests.support.groups import fail_on, followers_of, gone
 from tests.support.redis import wait_until
 from tests.support.servers import ROOT
 from worldengine.errors import GroupLost, InvalidInput
-from worldengine.family import finish
+from worldengine.family import StepInput, finish
 from worldengine.runtime.parallel import processes
 from worldengine.runtime.parallel.group import open_communicator, open_group
+from worldengine.settings import Settings
 
 CHUNK, CAUSAL = "magicworld", "magicworld-fast"
 KEYS = {CHUNK: "wda", CAUSAL: "wwddawwwa"}
@@ -42,11 +46,10 @@ def group(request):
 
 
 def assert_within_rounding(frames, expected):
-    """A step starts from the last one's 8-bit frame, so a level that rounds otherwise spreads."""
     error = np.abs(frames.astype(int) - expected)
     print(f"largest error {error.max()}, mean {error.mean():.4f}")
-    assert error.max() <= 2
-    assert error.mean() < 0.05
+    assert error.max() <= 1
+    assert error.mean() < 0.01
 
 
 def interleaved(engine, model):
@@ -158,6 +161,19 @@ def test_a_member_lost_in_mid_step_leaves_the_world_as_it_was(alone, doomed, fau
 
 
 @soak
+def test_a_member_lost_while_a_step_is_accepted_leaves_the_snapshot_as_it_was(doomed):
+    _, engine, follower, _ = doomed
+    stander = Stander(engine.load().generator, Settings(steps=1))
+    request = StepInput(1, "", stander.poses(32), stander.frame, stander.depth, stander.cloud)
+    output = finish(stander.rollout.step(request))
+    follower.suspend()
+    Timer(1, follower.kill).start()
+    with pytest.raises(GroupLost):
+        output.accept()
+    assert stander.rollout.snapshot() == {}
+
+
+@soak
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_member_that_fails_alone_does_not_leave_the_other_waiting(doomed, rank, monkeypatch):
     _, engine, follower, _ = doomed
@@ -181,6 +197,7 @@ def test_a_group_ends_with_its_engine(tmp_path, monkeypatch):
 
 
 SCRIPT = """
+from benchmarks.parallel import count_member
 from tests.support.checkpoints import tiny_engine, tiny_world
 print("the script runs")
 world = tiny_world(tiny_engine("magicworld", parallel=2))
@@ -205,3 +222,11 @@ def test_a_script_needs_no_launcher_or_guard_and_leaves_no_process(tmp_path, kil
         assert script.communicate("\n")[0] == ""
     assert script.returncode == (-signal.SIGKILL if killed else 0)
     wait_until(lambda: gone(follower), "the follower's end")
+
+
+@soak
+def test_eight_members_repeat_under_a_twentieth_of_a_full_size_step(tmp_path):
+    whole, _ = count_member(0, 1, tmp_path)
+    shares = [count_member(rank, 8, tmp_path)[0] for rank in range(8)]
+    assert whole < sum(shares) < 1.05 * whole
+    assert max(shares) < whole / 7.5

@@ -140,7 +140,7 @@ class DiffusionGenerator(Tunable):
             raise UnreadableSnapshot(f"The snapshot is damaged: {error!r}.") from error
         self.rollouts.add(rollout)
         if self._lockstep:
-            return self._lockstep.lead(rollout, snapshot, camera, settings)
+            return self._lockstep.lead(rollout, snapshot, camera, settings, spec.geometry)
         return rollout
 
     def rollout(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout:

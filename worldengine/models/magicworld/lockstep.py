@@ -7,8 +7,11 @@ the number of members.
 
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from sys import maxsize
+
+import numpy as np
 
 from worldengine.camera import Camera
 from worldengine.errors import CheckpointMismatch, GroupLost
@@ -34,12 +37,13 @@ class Lockstep:
         self._group.run(function, self._generator, *arguments)
 
     def lead(
-        self, ours: Rollout, snapshot: Snapshot, camera: Camera, settings: Settings
+        self, ours: Rollout, snapshot: Snapshot, camera: Camera, settings: Settings, geometry: bool
     ) -> Rollout:
-        """Have the followers restore the same rollout as `ours`."""
+        """Have the followers restore the same rollout as `ours`. With `geometry` it reads depth."""
         arguments = self._generator, snapshot, camera, settings
         replica = self._group.share(Replica(ours), _restore, *arguments)
-        return LockstepRollout(self._group, replica, settings.memory or settings.text_on_unseen)
+        reads_cloud = settings.memory or settings.text_on_unseen
+        return LockstepRollout(self._group, replica, reads_cloud, geometry)
 
 
 def _load(load: Callable[[Runtime], Generator], runtime: Runtime, identity: str) -> Generator:
@@ -92,19 +96,28 @@ class Replica:
 
 
 class LockstepRollout(Rollout):
-    """The leader's `Rollout`. Of the cloud it sends only new patches, and only if it is read."""
+    """The leader's `Rollout`.
 
-    def __init__(self, group: Group, replica: Shared[Replica], reads_cloud: bool):
-        self._group, self._replica, self._reads_cloud = group, replica, reads_cloud
+    It waits for and sends the depth and the cloud only if they are read, and of the cloud only
+    the new patches.
+    """
+
+    def __init__(
+        self, group: Group, replica: Shared[Replica], reads_cloud: bool, reads_depth: bool
+    ):
+        self._group, self._replica = group, replica
+        self._reads_cloud, self._reads_depth = reads_cloud, reads_depth
 
     def step(self, request: StepInput) -> Work[StepOutput]:
         run, replica = self._group.run, self._replica
         patches = {id(p): p for p in request.cloud.patches} if self._reads_cloud else {}
         new = {key: patch for key, patch in patches.items() if key not in replica.value.patches}
-        run(Replica.begin, replica, replace(request, cloud=Cloud(())), [*patches], new)
+        depth = request.depth if self._reads_depth else np.empty(0, np.float32)
+        sent = replace(request, lazy_depth=depth, cloud=Cloud(()))
+        run(Replica.begin, replica, sent, [*patches], new)
         while (output := run(Replica.advance, replica)) is None:
             yield
-        return replace(output, accept=lambda: run(Replica.accept, replica))
+        return replace(output, accept=self._accept)
 
     def snapshot(self) -> Snapshot:
         return self._replica.value.rollout.snapshot()
@@ -112,3 +125,12 @@ class LockstepRollout(Rollout):
     def close(self) -> None:
         with suppress(GroupLost):
             self._group.run(Replica.close, self._replica)
+
+    def _accept(self) -> None:
+        ours = self._replica.value
+        before = copy(ours.rollout)  # accepting replaces a rollout's state, and changes none of it
+        try:
+            self._group.run(Replica.accept, self._replica)
+        except GroupLost:
+            ours.rollout = before  # the step fails, so the snapshot must not hold it
+            raise
