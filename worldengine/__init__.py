@@ -7,9 +7,19 @@ if TYPE_CHECKING:
     from worldengine.actions import Keys, Move, Poses
     from worldengine.engine import Engine
     from worldengine.errors import WorldEngineError
+    from worldengine.io.trajectory import read_trajectory
     from worldengine.world import Step, World
 
-__all__ = ["Engine", "Keys", "Move", "Poses", "Step", "World", "WorldEngineError"]
+__all__ = [
+    "Engine",
+    "Keys",
+    "Move",
+    "Poses",
+    "Step",
+    "World",
+    "WorldEngineError",
+    "read_trajectory",
+]
 
 _HOMES = {
     "Engine": "engine",
@@ -19,6 +29,7 @@ _HOMES = {
     "Step": "world",
     "World": "world",
     "WorldEngineError": "errors",
+    "read_trajectory": "io.trajectory",
 }
 
 

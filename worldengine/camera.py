@@ -91,6 +91,41 @@ def transform(T_to_from: Pose, points_N3: Floats) -> Floats:
     return points_N3 @ T_to_from[:3, :3].T + T_to_from[:3, 3]
 
 
+def to_quaternions(poses_T44: Pose) -> Floats:
+    """`[T, 4]`: the rotations as x, y, z, w."""
+    from scipy.spatial.transform import Rotation  # slow to import, and few processes need it
+
+    return np.asarray(Rotation.from_matrix(poses_T44[:, :3, :3]).as_quat())
+
+
+def from_quaternions(positions_T3: Floats, quaternions_T4: Floats) -> Pose:
+    from scipy.spatial.transform import Rotation
+
+    poses = np.tile(np.eye(4), (len(positions_T3), 1, 1))
+    poses[:, :3, :3], poses[:, :3, 3] = Rotation.from_quat(quaternions_T4).as_matrix(), positions_T3
+    return poses
+
+
+def interpolate(poses_T44: Pose, seconds_T: Floats, at: Floats, smooth: bool = False) -> Pose:
+    """The poses `at` other moments; past the ends, the first or the last.
+
+    A `smooth` path starts and ends at rest, has no corner, and never overshoots a pose.
+    """
+    from scipy.interpolate import PchipInterpolator
+    from scipy.spatial.transform import Rotation, Slerp
+
+    at, turns_T4 = at.clip(seconds_T[0], seconds_T[-1]), to_quaternions(poses_T44)
+    if not smooth:
+        positions_3T = [np.interp(at, seconds_T, axis) for axis in poses_T44[:, :3, 3].T]
+        turns_T4 = Slerp(seconds_T, Rotation.from_quat(turns_T4))(at).as_quat()
+        return from_quaternions(np.transpose(positions_3T), turns_T4)
+    # Of a rotation's two quaternions, the one nearer to the last turns the short way.
+    turns_T4[1:] *= np.cumprod(np.copysign(1, (turns_T4[1:] * turns_T4[:-1]).sum(1)))[:, None]
+    resting_T7 = np.pad(np.hstack([poses_T44[:, :3, 3], turns_T4]), ((1, 1), (0, 0)), "edge")
+    path_T7 = PchipInterpolator([seconds_T[0] - 1, *seconds_T, seconds_T[-1] + 1], resting_T7)(at)
+    return from_quaternions(path_T7[:, :3], path_T7[:, 3:])
+
+
 def check_rigid(poses_T44: Pose) -> None:
     """Refuse the first pose that is not a finite rotation and translation."""
 

@@ -18,6 +18,8 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from worldengine.arrays import Pixels
 from worldengine.errors import InvalidInput, TooLarge
+from worldengine.io.boxes import check_whole
+from worldengine.io.cicp import ColourSpace, named_space
 from worldengine.io.footprint import bytes_to_decode, check_memory
 from worldengine.io.upright import Upright
 
@@ -47,8 +49,9 @@ class Photo:
 def open_photo(source: Source, size: Size, memory: float = math.inf) -> Photo:
     """Refuses a photo whose decoding would take more than `memory` bytes."""
     with decoding("photo", "Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF or BMP."):
-        image = open_image(source, "photo")
-        profile, stored = image.info.get("icc_profile"), image.size
+        data = None if isinstance(source, np.ndarray | Image.Image) else read_file(source, "photo")
+        image = open_image(data or source, "photo")
+        profile, stored = named_space(image, data) or image.info.get("icc_profile"), image.size
         # JPEG decodes several times faster at a reduced scale, and we shrink it anyway.
         image.draft(None, (side := max(size) * 3 // 2, side))
         check_memory(bytes_to_decode(image, stored), memory, "photo")
@@ -97,7 +100,10 @@ def open_image(source: Source, what: str) -> Image.Image:
     elif isinstance(source, Image.Image):
         image = source.copy()
     else:
-        image = Image.open(io.BytesIO(read_file(source, what)), formats=FORMATS)
+        data = read_file(source, what)
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.format == "HEIF":
+            check_whole(data)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     return image
@@ -171,10 +177,12 @@ def _eight_bit(image: Image.Image, white: int) -> Image.Image:
     return image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB")
 
 
-def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+def _to_srgb(image: Image.Image, profile: ColourSpace | bytes | None) -> Image.Image:
     alpha = image.getchannel("A") if image.mode.endswith("A") else None
     colour = image.convert(image.mode.removesuffix("A"))
-    if profile:
+    if isinstance(profile, ColourSpace):
+        colour = profile.to_srgb(colour)
+    elif profile:
         try:
             srgb = ImageCms.createProfile("sRGB")
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))

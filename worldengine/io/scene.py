@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
@@ -17,7 +17,11 @@ from worldengine.snapshot import FORMAT, pack, unpack
 __all__ = ["Intrinsics", "Scene", "Source", "open_scene"]
 
 Intrinsics = str | Sequence[float]
-"""`fx, fy, cx, cy` in pixels of the upright photo: four numbers, or text with commas."""
+"""`fx, fy, cx, cy` in pixels of the upright photo: four numbers, or text with commas.
+
+The text `ignore-exif` declines the photo's own tags, which cropping or resizing may have outdated.
+"""
+IntrinsicsSource = Literal["given", "exif", "estimated", "default"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class Scene:
     calibrated: bool
     """Whether the camera came from the caller or EXIF, and so outranks an estimate."""
     depth: Depth | None = None
+    from_exif: bool = False
+
+    @property
+    def intrinsics_source(self) -> IntrinsicsSource:
+        return "exif" if self.from_exif else "given" if self.calibrated else "default"
 
     def to_bytes(self) -> bytes:
         return pack(
@@ -37,6 +46,7 @@ class Scene:
             intrinsics=np.array(self.camera.intrinsics, np.float64),
             calibrated=np.array([self.calibrated]),
             **({} if self.depth is None else {"depth": self.depth}),
+            **({"from_exif": np.array([True])} if self.from_exif else {}),
         )
 
     @classmethod
@@ -46,7 +56,8 @@ class Scene:
             raise UnreadableSnapshot("A later release stored this scene; upgrade worldengine.")
         height, width, _ = arrays["image"].shape
         camera = Camera(width, height, *arrays["intrinsics"].tolist())
-        return cls(arrays["image"], camera, bool(arrays["calibrated"][0]), arrays.get("depth"))
+        calibrated = bool(arrays["calibrated"][0])
+        return cls(arrays["image"], camera, calibrated, arrays.get("depth"), "from_exif" in arrays)
 
 
 def open_scene(
@@ -55,23 +66,25 @@ def open_scene(
     depth: Source | None = None,
     intrinsics: Intrinsics | None = None,
     memory: float = math.inf,
+    depth_scale: float | None = None,
 ) -> Scene:
     """Centre-crop a photo, and what is known about it, to `size`.
 
     Raises `OverMemory` before it would decode a file that takes more than `memory` bytes to open.
     """
-    opened = open_photo(photo, size, memory)
+    if depth is None and depth_scale is not None:
+        raise InvalidInput("depth_scale: it describes a depth map, and none was given.")
+    opened, original = open_photo(photo, size, memory), None
     if intrinsics is not None:
         original = _camera(intrinsics, opened.size)
     elif opened.focal_px:
         original = Camera.centred(*opened.size, opened.focal_px)
-    else:
-        original = None
     return Scene(
         opened.pixels,
         cropped(original, size) if original else Camera.centred(*size),
         calibrated=original is not None,
-        depth=None if depth is None else open_depth(depth, opened.size, size, memory),
+        depth=None if depth is None else open_depth(depth, opened.size, size, memory, depth_scale),
+        from_exif=original is not None and intrinsics is None,
     )
 
 
@@ -83,12 +96,16 @@ def cropped(camera: Camera, size: Size) -> Camera:
     return Camera(*size, *(value * scale for value in shifted))
 
 
-def _camera(intrinsics: Intrinsics, size: Size) -> Camera:
+def _camera(intrinsics: Intrinsics, size: Size) -> Camera | None:
+    if isinstance(intrinsics, str) and intrinsics == "ignore-exif":
+        return None
     values = intrinsics.strip("[]() ").split(",") if isinstance(intrinsics, str) else intrinsics
     try:
         fx, fy, cx, cy = map(float, values)
     except (TypeError, ValueError):
-        raise InvalidInput("The intrinsics must be four numbers: fx,fy,cx,cy.") from None
+        raise InvalidInput(
+            "The intrinsics must be four numbers, fx,fy,cx,cy, or `ignore-exif`."
+        ) from None
     width, height = size
     if not (0.05 < fx / width < 100 and 0.2 < fy / fx < 5 and 0 < cx < width and 0 < cy < height):
         raise InvalidInput(

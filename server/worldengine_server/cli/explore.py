@@ -1,5 +1,6 @@
 """`worldengine explore`: a photo and a path in, an MP4 out."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,7 +22,10 @@ def explore(
         Path | None, Argument(help="A photo, or a sample: trail, meadow or street.")
     ] = None,
     keys: Annotated[str | None, Option(help="Like w,w,a,wd. Each lasts two seconds.")] = None,
-    trajectory: Annotated[Path | None, Option(help="A camera path, a pose for each frame.")] = None,
+    trajectory: Annotated[Path | None, Option(help="A RealEstate10K, TUM or KITTI path.")] = None,
+    timestamps: Annotated[
+        bool | None, Option(help="Follow the path's timestamps. Default: only a TUM file's.")
+    ] = None,
     output: Annotated[Path, Option("--output", "-o", help="The MP4 to write.")] = Path("walk.mp4"),
     depth: Annotated[Path | None, Option(help="16-bit PNG in mm, or .npy in metres.")] = None,
     intrinsics: Annotated[str | None, Option(help="fx,fy,cx,cy in the photo's pixels.")] = None,
@@ -50,7 +54,7 @@ def explore(
     )
     engine = Engine(*[model] if model else [], **dict(options))
     spec = engine.spec()
-    actions = _one_step_actions(keys, trajectory, spec)
+    actions = _one_step_actions(keys, trajectory, timestamps, spec)
 
     with engine.start(
         photo, prompt=prompt, depth=depth, intrinsics=intrinsics, **dict(settings)
@@ -62,14 +66,18 @@ def explore(
 
 
 def _one_step_actions(
-    keys: str | None, trajectory: Path | None, spec: "ModelSpec"
+    keys: str | None, trajectory: Path | None, timestamps: bool | None, spec: "ModelSpec"
 ) -> "list[Action]":
     """The whole walk, checked before any model loads."""
     from worldengine.actions import along, parse_action, split
     from worldengine.io.trajectory import read_trajectory
 
     if trajectory is not None and keys is None:
-        return along(read_trajectory(trajectory).poses, spec)
+        read = read_trajectory(trajectory)
+        path = read.path(spec.fps, timestamps)
+        for warning in read.warnings(spec.fps, timestamps):
+            print(warning, file=sys.stderr)
+        return along(path, spec)
     if keys is None or trajectory is not None:
         raise BadParameter("give either --keys or --trajectory")
     actions: list[Action] = []

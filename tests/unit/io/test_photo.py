@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
+from worldengine.camera import Camera
 from worldengine.errors import InvalidInput, TooLarge
 from worldengine.io import upright
 from worldengine.io.footprint import OverMemory
@@ -140,6 +141,7 @@ def test_a_colour_profile_is_applied():
 def test_exif_gives_the_focal_length(tags):
     scene = open_scene(with_exif(marked((900, 600)), **tags), SIZE)
     assert scene.calibrated
+    assert Scene.from_bytes(scene.to_bytes()).intrinsics_source == "exif"
     assert scene.camera.intrinsics == pytest.approx((208, 208, 104, 60))
 
 
@@ -147,6 +149,13 @@ def test_given_intrinsics_outrank_exif_and_follow_the_crop():
     photo = with_exif(marked((416, 416)), FocalLengthIn35mmFilm=36)
     scene = open_scene(photo, SIZE, intrinsics="300, 310, 200, 208")
     assert scene.camera.intrinsics == pytest.approx((150, 155, 100, 60))
+    assert scene.intrinsics_source == "given"
+
+
+def test_the_lens_in_exif_can_be_declined():
+    photo = with_exif(marked(), FocalLengthIn35mmFilm=200)
+    scene = open_scene(photo, SIZE, intrinsics="ignore-exif")
+    assert (scene.camera, scene.intrinsics_source) == (Camera.centred(*SIZE), "default")
 
 
 @pytest.mark.parametrize("intrinsics", ["1,2,3", "a,b,c,d", "0.5,0.9,0.5,0.5", "nan,100,104,60"])
@@ -224,6 +233,36 @@ def test_depth_forms_agree_and_keep_edges_and_holes():
 def test_a_bad_depth_map_is_refused_with_its_cause(depth, cause):
     with pytest.raises(InvalidInput, match=cause):
         open_scene(marked(), SIZE, depth)
+
+
+@pytest.mark.parametrize(
+    ("values", "write", "scale"),
+    [
+        (np.uint16([2000, 65535]), Image.fromarray, None),
+        (np.uint16([10_000, 0]), Image.fromarray, 5000),
+        (np.uint16([512, 65535]), npy, 256),
+        (np.float32([2000, 65535]), npy, 1000),
+        (np.float32([2, np.nan]), lambda values: saved(Image.fromarray(values), "TIFF"), None),
+    ],
+)
+def test_depth_has_its_scale_and_its_marks_for_no_reading(values, write, scale):
+    depth = open_scene(marked(), SIZE, write(np.tile(values, (120, 104))), depth_scale=scale).depth
+    assert np.unique(depth.round(4)).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(("depth", "scale"), [(None, 5000), *((np.ones(SIZE), s) for s in (0, -1))])
+def test_a_scale_that_cannot_apply_is_refused(depth, scale):
+    with pytest.raises(InvalidInput, match="depth_scale"):
+        open_scene(marked(), SIZE, depth, depth_scale=scale)
+
+
+@pytest.mark.parametrize(("width", "height"), [(256, 192), (125, 93), (2000, 1500)])
+def test_a_depth_map_of_the_photos_shape_lines_up_at_any_size(width, height):
+    metres = np.full((height, width), 8.0)
+    metres[: height // 2, : width // 2] = 2
+    scene = open_scene(marked((1000, 750)), SIZE, metres)
+    assert np.unique(scene.depth.round()).tolist() == [2, 8]
+    assert ((scene.depth < 5) == (scene.image[..., 0] > 125)).mean() > 0.99
 
 
 def test_an_aerial_depth_map_is_not_taken_for_millimetres():

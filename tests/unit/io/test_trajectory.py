@@ -4,7 +4,7 @@ import pytest
 from worldengine.camera import Camera, make_pose
 from worldengine.errors import InvalidInput
 from worldengine.io.posed import PosedClip, read_posed_clip, write_posed_clip
-from worldengine.io.trajectory import format_trajectory, read_trajectory
+from worldengine.io.trajectory import format_trajectory, format_tum, read_trajectory
 
 CAMERA = Camera.centred(832, 480)
 POSES = np.stack([make_pose((i / 10, 0, i), 7 * i, -i) for i in range(4)])
@@ -48,13 +48,92 @@ def test_real_paths_load_whole(real_data, form):
         (ROWS.replace(" 0 0 1 ", " 0 0 -1 ", 1), "mirrors"),
         (ROWS.replace(".", ","), "Line 1 .* point"),
         (ROWS.replace(" ", ","), "Line 1 .* spaces"),
+        ("0 0 0 0 0 0 1\n1 0 0 0 0 0 0 1", "Line 1 .* has 7 numbers"),
+        ("0 1 0 0 0 5 6 7", "Pose 0 .* quaternion"),
         (TEXT[:-40], r"Line 5 .* has \d+ numbers"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_path_is_refused_with_its_line(text, cause):
     with pytest.raises(InvalidInput, match=cause):
         read_trajectory(text.encode())
+
+
+def lines(rows):
+    return "\n".join(" ".join(map(str, np.ravel(row))) for row in rows).encode()
+
+
+def stamped(microseconds, zoom=(1, 1, 1, 1), poses=POSES):
+    rows = np.loadtxt(format_trajectory(poses, CAMERA).splitlines(), skiprows=1)
+    rows[:, 0] = microseconds
+    rows[:, 1:3] *= np.reshape(zoom, (4, 1))
+    return read_trajectory(lines(rows))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda poses: format_tum(poses, 1).encode(), lambda poses: lines(poses[:, :3]), lines],
+    ids=["TUM", "KITTI", "4x4"],
+)
+def test_camera_to_world_formats_are_made_relative_to_their_first_pose(write):
+    on_a_map = make_pose((350_000, 20, 4000), 70, 10) @ POSES
+    trajectory = read_trajectory(write(on_a_map))
+    np.testing.assert_allclose(trajectory.path(1), POSES, atol=1e-3)
+    assert not trajectory.warnings(1)
+
+
+def test_tum_follows_its_uneven_timestamps():
+    def line(seconds):
+        half_turn = np.radians(40 * seconds) / 2
+        return (
+            1305031102.175304 + seconds,
+            0,
+            0,
+            seconds,
+            0,
+            np.sin(half_turn),
+            0,
+            np.cos(half_turn),
+        )
+
+    trajectory = read_trajectory(lines(map(line, [0, 0.01, 0.3, 0.3, 1.7, 2])))
+    expected = [make_pose((0, 0, frame / 16), 40 * frame / 16) for frame in range(33)]
+    np.testing.assert_allclose(trajectory.path(16), expected, atol=1e-5)
+    assert len(trajectory.path(16, timestamps=False)) == 6
+
+
+def test_a_line_is_a_frame_unless_the_timestamps_are_asked_for():
+    trajectory = stamped([0, 1e6, 2e6, 3e6])
+    assert len(trajectory.path(16)) == 4
+    assert "takes 0.188 s. Its timestamps span 3 s" in trajectory.warnings(16)[0]
+    np.testing.assert_allclose(trajectory.path(16, timestamps=True)[::16], POSES, atol=1e-7)
+    assert not trajectory.warnings(16, timestamps=True)
+    assert not stamped(range(4)).warnings(16)
+
+
+@pytest.mark.parametrize(
+    ("stamps", "cause"),
+    [([0, 2e6, 1e6, 3e6], "Pose 2 is stamped before"), (0, "span 0 s"), ([0, 1, 2, 1e15], "hour")],
+)
+def test_timestamps_that_cannot_be_followed_are_refused(stamps, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        stamped(stamps).path(16, timestamps=True)
+
+
+def test_a_zoom_is_named():
+    assert "zooms (2 times)" in stamped(0, (1, 1.3, 1.6, 2)).warnings(16)[0]
+    with pytest.raises(InvalidInput, match="only zooms"):
+        stamped(0, (1, 1.3, 1.6, 2), POSES[[0] * 4]).path(16)
+
+
+@pytest.mark.parametrize("size", [(144, 256), (832, 480), (1280, 400)])
+def test_the_focal_length_is_a_share_of_the_frames_own_size(size):
+    camera = Camera.centred(*size, 266.7)
+    text = format_trajectory(POSES, camera)
+    shares = np.loadtxt(text.splitlines(), skiprows=1)[0, 1:5]
+    assert shares * (size * 2) == pytest.approx(camera.intrinsics)
+    read_back = read_trajectory(text.encode()).cameras(*size)[0]
+    assert read_back.intrinsics == pytest.approx(camera.intrinsics)
 
 
 def test_a_posed_clip_reads_back(tmp_path):
