@@ -24,9 +24,12 @@ lint: .venv/.dev node_modules
 	$(BIN)/mypy
 	npm run --silent check
 
-soak: .venv/.dev tools
+soak: .venv/.dev tools $(if $(shell command -v micromamba),.tools/seaweedfs)
 	@.ci/tools buildah debootstrap
-	$(BIN)/pytest -m soak -s $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.tools/seaweedfs/bin" $(BIN)/pytest -m soak -s $(ARGS)
+
+.tools/seaweedfs:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 
 gpu: .venv/.dev compiler
 	timeout 480 $(BIN)/pytest -m soak -s tests/gpu $(ARGS)
