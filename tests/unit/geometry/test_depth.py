@@ -102,7 +102,7 @@ def test_preview_takes_depth_anything_when_it_is_at_hand_and_says_so(depth_anyth
     assert world.setup.depth_source == "depth-anything"
     assert 0 < world.depth.min() < world.depth.max()
     without = engine(depth_model=None, weights=tmp_path / "empty").start(PHOTO)
-    assert without.setup.depth_source == "layout"
+    assert without.setup.depth_source == "relief"
 
 
 def test_depth_pro_gives_the_focal_length_unless_it_is_known(tmp_path):

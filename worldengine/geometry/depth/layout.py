@@ -1,12 +1,13 @@
 """Depth with no weights: the photo as ground, two walls, a far wall and sky.
 
 The parts are planes that meet, so straight lines stay straight and no gaps open between them.
+Stored worlds replay with this estimator, so what it computes must not change.
 """
 
 import numpy as np
 from PIL import Image
 
-from worldengine.arrays import Depth, Floats, Pixels
+from worldengine.arrays import Depth, Floats, Mask, Pixels
 from worldengine.camera import Camera
 from worldengine.geometry.depth.base import EYE_HEIGHT_M, Estimate
 from worldengine.runtime.lazy import Lazy
@@ -30,7 +31,7 @@ def _depth(image: Pixels, camera: Camera) -> Depth:
     rows = np.clip(_ANALYSIS_WIDTH * camera.height // camera.width, 16, 2 * _ANALYSIS_WIDTH)
     small = camera.resized(_ANALYSIS_WIDTH, int(rows))
     rgb = np.asarray(Image.fromarray(image).resize((small.width, small.height)), np.float32)
-    edges = _Edges(rgb, small)
+    edges = Edges(rgb, small)
     x0, y0 = edges.vanishing_point()
     walls = {side: edges.wall_distance_m(x0, y0, side) for side in (-1, 1)}
     slopes_H = small.rays()[:, 0, 1]
@@ -62,13 +63,19 @@ def _ground_row(rgb_HW3: Floats) -> int:
 
 def _sky_rows(rgb_HW3: Floats) -> int:
     """How many rows at the top are nearly all blue or cloud-white; at most half of them."""
-    red, green, blue = np.moveaxis(rgb_HW3[: len(rgb_HW3) // 2], -1, 0)
+    return int(
+        np.logical_and.accumulate(like_sky(rgb_HW3[: len(rgb_HW3) // 2]).mean(1) > 0.85).sum()
+    )
+
+
+def like_sky(rgb_HW3: Floats) -> Mask:
+    red, green, blue = np.moveaxis(rgb_HW3, -1, 0)
     is_blue = (blue > 115) & (blue > red + 30) & (blue > green)
     is_cloud = (red > 180) & (green > 180) & (blue > red - 5)
-    return int(np.logical_and.accumulate((is_blue | is_cloud).mean(1) > 0.85).sum())
+    return np.asarray(is_blue | is_cloud)
 
 
-class _Edges:
+class Edges:
     """The slanted edges of a picture, in coordinates where the focal length is 1."""
 
     def __init__(self, rgb_HW3: Floats, camera: Camera) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from worldengine.errors import InvalidInput, ModelUnavailable
 from worldengine.geometry.depth.base import DepthSource
 from worldengine.geometry.depth.layout import LayoutDepth
+from worldengine.geometry.depth.relief import ReliefDepth
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.files import APACHE, Files
 
@@ -18,6 +19,8 @@ NETWORKS = {
         "Depth Anything", "depth-anything/Depth-Anything-V2-Small-hf", _FILES, APACHE
     ),
 }
+WEIGHTLESS: dict[str, DepthSource] = {"relief": ReliefDepth(), "layout": LayoutDepth()}
+"""Estimators that only guess from the picture's lines and colours."""
 _USUAL = "depth-anything"
 
 
@@ -39,18 +42,17 @@ def _best_at_hand(runtime: Runtime) -> DepthSource:
     try:
         fetch(NETWORKS[_USUAL], runtime)
     except ModelUnavailable as error:
-        log.info("Depth comes from the photo's layout. %s", error)
-        return LayoutDepth()
+        log.warning("There is no depth network, so depth is a guess (relief). %s", error)
+        return WEIGHTLESS["relief"]
     return _open(_USUAL, runtime)
 
 
 def _open(choice: str, runtime: Runtime) -> DepthSource:
-    if choice == LayoutDepth.name:
-        return LayoutDepth()
+    if choice in WEIGHTLESS:
+        return WEIGHTLESS[choice]
     if choice not in NETWORKS and not Path(choice).is_dir():
-        raise InvalidInput(
-            f"There is no depth model {choice!r}. Choose {', '.join(NETWORKS)}, layout or a folder."
-        )
+        names = ", ".join([*NETWORKS, *WEIGHTLESS])
+        raise InvalidInput(f"There is no depth model {choice!r}. Choose {names} or a folder.")
 
     def build() -> DepthSource:
         from worldengine.runtime.hub import fetch
