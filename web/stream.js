@@ -18,6 +18,7 @@ import { fromRows } from "./pose.js";
  * @property {Pose[]} poses
  * @property {Bytes} init
  * @property {Bytes} fragment
+ * @property {boolean} blocked
  * @property {number | null} control Null unless the step answers a control from this page.
  */
 
@@ -26,7 +27,7 @@ import { fromRows } from "./pose.js";
  * @property {(hello: Hello) => void} hello
  * @property {(head: Head, picture: Blob) => void} reset
  * @property {(head: Head, footage: Footage) => void} step
- * @property {(control: number) => void} settled
+ * @property {(control: number, blocked: boolean) => void} settled
  * @property {(cloud: Cloud, path?: Float32Array) => void} map
  * @property {(guide: Blob, history: Blob[]) => void} inspect
  * @property {(status: Status) => void} status
@@ -128,8 +129,8 @@ export class Stream {
         this.#failures = 0;
         return this.#listener.status(message);
       case "settled":
-        if (message.viewer === this.#viewer) this.#listener.settled(message.control);
-        return;
+        if (message.viewer !== this.#viewer) return;
+        return this.#listener.settled(message.control, message.blocked);
       case "error":
         this.#lastProblem = new Problem(message);
         return this.#listener.problem(this.#lastProblem);
@@ -145,7 +146,8 @@ export class Stream {
     } else if (header.type === "step") {
       const poses = header.poses.map(fromRows);
       const control = header.viewer === this.#viewer ? header.control : null;
-      const footage = { poses, init: parts.init, fragment: parts.fragment, control };
+      const { init, fragment } = parts;
+      const footage = { poses, init, fragment, blocked: header.blocked, control };
       this.#listener.step(headOf(header, parts, poses.at(-1)), footage);
     } else if (header.type === "inspect") {
       const history = Object.keys(parts).filter((name) => name.startsWith("history"));

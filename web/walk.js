@@ -5,7 +5,7 @@ import { Hud } from "./hud.js";
 import { AT_REST, Input } from "./input.js";
 import { Inspector } from "./inspector.js";
 import { Minimap } from "./minimap.js";
-import { report } from "./notices.js";
+import { report, tell } from "./notices.js";
 import { Pilot } from "./pilot.js";
 import { Stream } from "./stream.js";
 import { Toolbar } from "./toolbar.js";
@@ -18,6 +18,8 @@ import { wallsOf } from "./walls.js";
 /** @import { Cloud, Footage, Head, Hello, Listener, Status } from "./stream.js" */
 
 const LONGEST_TICK_S = 0.1;
+const GUESSED_DEPTH =
+  "This server has no depth network, so depth is a guess (relief) and things may look flat.";
 const DISCONNECTED = ["connecting", "offline"];
 /** Stands in while no worker offers the world's model. */
 const ANY_MODEL = { top_speed_mps: 1.6, top_turn_dps: 20, step_frames: [12], fps: 16 };
@@ -62,6 +64,7 @@ export class Walk {
 
   /** @param {Hello} hello */
   hello({ role, session, model }) {
+    if (!this.#world && session.depth_source === "relief") tell(GUESSED_DEPTH);
     const pace = paceOf(model ?? ANY_MODEL);
     const walker = new Walker(pace);
     const pilot = new Pilot(walker, pace, (control) => this.#stream.steer(control));
@@ -90,14 +93,20 @@ export class Walk {
   step(head, footage) {
     if (!this.#world) return;
     this.#world.walker.committed = head.pose;
+    this.#world.walker.blocked = footage.blocked;
     this.#picture.add(head, footage);
     this.#minimap.extend(head.pose);
     this.#onHead(head);
   }
 
-  /** @param {number} control */
-  settled(control) {
-    this.#world?.pilot.settled(control);
+  /**
+   * @param {number} control
+   * @param {boolean} blocked
+   */
+  settled(control, blocked) {
+    if (!this.#world) return;
+    this.#world.walker.blocked = blocked;
+    this.#world.pilot.settled(control);
   }
 
   /**

@@ -1,7 +1,7 @@
 // The camera that the person moves. It answers input at once, on a leash from the committed pose.
 
 import { clamp, coincide, distance, mix, ORIGIN, RADIANS, wrap } from "./pose.js";
-import { blocks } from "./walls.js";
+import { slide } from "./walls.js";
 
 /** @import { Intent } from "./input.js" */
 /** @import { Pose } from "./pose.js" */
@@ -16,12 +16,15 @@ const MAX_PITCH_DEG = 85;
 const MAX_LEAD_M = 2.4;
 const MAX_LEAD_DEG = 35;
 const EASE_S = 0.08;
+const BLOCKED_EASE_S = 0.25;
 
 export class Walker {
   view = ORIGIN;
   committed = ORIGIN;
   /** @type {DOMPoint[]} Empty unless the world has collision on. */
   walls = [];
+  /** Whether the server's last answer was cut short by a surface or the world's edge. */
+  blocked = false;
   /** Metres a second, in world axes. */
   velocity = [0, 0, 0];
   /** Yaw and pitch, in degrees a second. */
@@ -46,6 +49,7 @@ export class Walker {
   /** @param {Pose} pose */
   reset(pose) {
     this.view = this.committed = pose;
+    this.blocked = false;
     this.mode = "following";
   }
 
@@ -80,8 +84,7 @@ export class Walker {
     const scale = speed / Math.max(1, Math.hypot(forward, right, up));
     const [sin, cos] = [Math.sin(this.view.yaw * RADIANS), Math.cos(this.view.yaw * RADIANS)];
     const stride = [right * cos + forward * sin, -up, forward * cos - right * sin];
-    const blocked = blocks(this.walls, this.view, stride);
-    this.velocity = stride.map((part) => (blocked ? 0 : part * scale));
+    this.velocity = slide(this.walls, this.view, stride).map((part) => part * scale);
     this.turn = [yaw, pitch].map((part) => part * Math.min(TURN_DPS * factor, this.#pace.turn));
   }
 
@@ -98,7 +101,9 @@ export class Walker {
     // The leash only holds back: it never pulls, even when the committed pose has moved away.
     const free = { ...view, x: view.x + x, y: view.y + y, z: view.z + z };
     const reach = Math.max(Math.min(speed * stepSeconds, MAX_LEAD_M), distance(view, committed));
-    const next = mix(free, committed, Math.max(0, 1 - reach / distance(free, committed)));
+    // A view that has run ahead of a blocked world is drawn back to it.
+    const back = this.blocked ? 1 - Math.exp(-seconds / BLOCKED_EASE_S) : 0;
+    const next = mix(free, committed, Math.max(back, 1 - reach / distance(free, committed)));
     const reachDeg = Math.min(turn * stepSeconds, MAX_LEAD_DEG);
     const turned = (/** @type {"yaw" | "pitch"} */ angle, /** @type {number} */ by) => {
       const lead = wrap(view[angle] - committed[angle]);

@@ -16,7 +16,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from worldengine.arrays import Depth, Pixels, Pose
+from worldengine.arrays import Depth, Mask, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.errors import (
     CheckpointMismatch,
@@ -25,6 +25,7 @@ from worldengine.errors import (
     OutOfMemory,
     StepFailed,
 )
+from worldengine.geometry.sliding import Barrier
 from worldengine.runtime.context import GpuNeeds, Runtime
 from worldengine.runtime.files import Files
 from worldengine.runtime.lazy import Lazy, resolved
@@ -38,6 +39,9 @@ if TYPE_CHECKING:  # importing it starts Numba, which the API and the client do 
 
 FOLDER_FORMAT = 1
 """Of the `worldengine` entry in a model folder's `config.json`."""
+
+REVISION = 1
+"""Of the rules by which steps are made. A stored step replays by its own; release 0.1.0's is 0."""
 
 T = TypeVar("T")
 
@@ -68,6 +72,7 @@ class StepInput:
     """The picture at the current pose."""
     lazy_depth: Depth | Lazy[Depth]
     cloud: "Cloud"
+    revision: int = REVISION
 
     @property
     def depth(self) -> Depth:
@@ -86,6 +91,8 @@ class StepOutput:
     """Of the last frame, in the cloud's scale, if the generator knows it; else it is estimated."""
     cloud: "Cloud | None" = None
     """The cloud after this step, if the generator keeps it; else the last frame is added."""
+    geometry: Callable[[int], tuple[Depth, Mask]] | None = None
+    """Draws frame i's depth, and which of its pixels show what the user gave. For any thread."""
     guide: Pixels | None = None
     """The last frame of the guide, for people to look at."""
     history: tuple[Pixels, ...] = ()
@@ -100,6 +107,10 @@ class Rollout(ABC):
     @abstractmethod
     def step(self, request: StepInput) -> Work[StepOutput]:
         """Make the next frames. Failing or abandoning this leaves the rollout usable."""
+
+    def edge(self, cloud: "Cloud", pose: Pose) -> Barrier | None:
+        """Where the world ends for keys and moves from `pose`, if it does."""
+        return None
 
     def snapshot(self) -> Snapshot:
         """What `Generator.restore` needs to go on from here with the same frames."""

@@ -41,7 +41,7 @@ class Settings(Frozen):
     memory: bool | None = Field(
         None, description="Generate from the remembered cloud. Default: the model's own."
     )
-    collision: bool = Field(False, description="Stop short of remembered surfaces.")
+    collision: bool = Field(False, description="Slide along remembered surfaces.")
     text_on_unseen: bool = Field(False, description="Let the prompt act only on unseen patches.")
 
 
@@ -101,7 +101,7 @@ class Options(Frozen):
     size: tuple[Side, Side] | None = Field(None, description="Frame size, like 832x480.")
     weights: Path | None = Field(None, description="Read weights from this folder, not the hub.")
     depth_model: str | None = Field(
-        None, description="depth-pro, depth-anything, layout or a folder."
+        None, description="depth-pro, depth-anything, relief, layout or a folder."
     )
     eager: bool = Field(False, description="No compilation or CUDA graphs.")
     turbo: frozenset[TurboPart] = Field(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from time import perf_counter
 from typing import Any, Self
 
@@ -13,11 +13,12 @@ from worldengine.actions import ActionLike, Poses, parse_action, split
 from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.errors import InvalidInput, StepFailed
-from worldengine.family import ModelSpec, Rollout, StepInput, StepOutput, Work, finish
+from worldengine.family import REVISION, ModelSpec, Rollout, StepInput, StepOutput, Work, finish
 from worldengine.geometry.cloud import Cloud
 from worldengine.geometry.depth.base import DepthSource
 from worldengine.geometry.keyframes import Fusion, Keyframe, scaled
-from worldengine.geometry.queries import stop_short
+from worldengine.geometry.queries import walls
+from worldengine.geometry.sliding import Route, slide
 from worldengine.runtime.lazy import Lazy, resolved
 from worldengine.settings import MAX_PROMPT_CHARACTERS, Settings
 
@@ -37,6 +38,8 @@ class Step:
     prompt: str
     timings: dict[str, float]
     """Seconds by stage."""
+    blocked: bool = False
+    """Whether a surface or the world's edge cut the move short."""
 
     @property
     def depth(self) -> Depth:
@@ -135,7 +138,8 @@ class World:
 
     def step(self, action: ActionLike, prompt: str | None = None) -> Step:
         """Take one step. A new `prompt` holds from this step on."""
-        return finish(self.follow(self.plan(action), prompt))
+        route = self.route(action)
+        return replace(finish(self.follow(route.poses, prompt)), blocked=route.blocked)
 
     def act(self, action: ActionLike, prompt: str | None = None) -> Iterator[Step]:
         """Take as many steps as `action` needs, one for each item drawn."""
@@ -144,21 +148,34 @@ class World:
 
     def plan(self, action: ActionLike) -> Pose:
         """The next step's poses under a one-step action."""
+        return self.route(action).poses
+
+    def route(self, action: ActionLike) -> Route:
+        """`plan`, and whether it was cut short. Absolute poses never are."""
         spec = self.setup.spec
         one, *more = split(parse_action(action), spec, self.state.number)
         if more:
             raise InvalidInput(f"This action takes {len(more) + 1} steps; use `act` for it.")
         poses = one.path(self.pose, spec.frames_in(self.state.number + 1), spec)
-        return poses if isinstance(one, Poses) else self.collide(poses)
+        return Route(poses) if isinstance(one, Poses) else self.collide(poses)
 
-    def collide(self, poses: Pose) -> Pose:
-        """`poses`, held back from remembered surfaces if the world has collision on."""
-        if not self.setup.settings.collision:
-            return poses
-        return stop_short(self.state.cloud, self.pose, poses)
+    def collide(self, poses: Pose) -> Route:
+        """`poses`, slid along the world's edge and, with collision on, along its surfaces."""
+        cloud, path_T3 = self.state.cloud, np.vstack([self.pose[:3, 3], poses[:, :3, 3]])
+        if not (length_m := np.linalg.norm(np.diff(path_T3, axis=0), axis=1).sum()):
+            return Route(poses)
+        barriers = [edge] if (edge := self._rollout.edge(cloud, self.pose)) else []
+        if self.setup.settings.collision:
+            barriers.append(walls(cloud, path_T3[0], length_m))
+        return slide(self.pose, poses, barriers)
 
-    def follow(self, poses: Pose, prompt: str | None = None) -> Work[Step]:
-        """Take one step along exactly `poses`, pausing wherever other work may run."""
+    def follow(
+        self, poses: Pose, prompt: str | None = None, revision: int = REVISION
+    ) -> Work[Step]:
+        """Take one step along exactly `poses`, pausing wherever other work may run.
+
+        To replay a step that an earlier release made, give that release's `revision`.
+        """
         before, pose = self.state, poses[-1].copy()
         prompt = before.prompt if prompt is None else checked_prompt(prompt)
         path = np.concatenate([before.pose[None], poses])
@@ -171,7 +188,7 @@ class World:
 
         number = before.number + 1
         clip = yield from self._rollout.step(
-            StepInput(number, prompt, path, before.frame, before.lazy_depth, before.cloud)
+            StepInput(number, prompt, path, before.frame, before.lazy_depth, before.cloud, revision)
         )
         started = perf_counter()
         frame = clip.frames[-1].copy()

@@ -54,6 +54,7 @@ class Settled(BaseModel):
     epoch: int
     control: int
     viewer: str
+    blocked: bool = False
 
 
 class Error(Problem):
@@ -87,6 +88,7 @@ class NewStep(BaseModel):
     viewer: str | None
     timings: dict[str, float]
     depth_size: list[int]
+    blocked: bool = False
 
 
 class Inspect(BaseModel):

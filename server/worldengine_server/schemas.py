@@ -28,6 +28,7 @@ class StepSummary(BaseModel):
     id: StepId
     step: StepNumber
     frames: int = Field(description="How many frames the step added.", examples=[4])
+    blocked: bool = Field(False, description="A surface or the world's edge cut its move short.")
 
 
 class Problem(BaseModel):
@@ -99,6 +100,7 @@ class ActResult(BaseModel):
     pose: CameraPose
     poses: list[CameraPose] = Field(description="One for each frame of the act.")
     steps: list[StepSummary]
+    blocked: bool = Field(False, description="Whether any of its steps is blocked.")
     video_url: str = Field(description="A playable MP4 of the act.")
     frame_url: str = Field(description="Its last frame, as a lossless PNG.")
     depth_url: str = Field(description="That frame's depth, as float32 metres in a `.npy` file.")

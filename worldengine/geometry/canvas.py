@@ -36,6 +36,8 @@ class Canvas(NamedTuple):
     """1 where the surface is sharp enough to show, 0 where it is not or there is none."""
     gap: Mask
     """Set where the pixel only bridges the space behind an edge, with the far side's colour."""
+    bridge: Depth
+    """In a gap, the `w` of the bridge itself. There `w` is that of its far side."""
     bar: Depth
     """The `w` that a later patch must exceed."""
     owner: NDArray[np.int16]
@@ -44,9 +46,9 @@ class Canvas(NamedTuple):
     @classmethod
     def blank(cls, width: int, height: int, channels: int) -> "Canvas":
         shape = height, width
-        w, clarity, bar = (np.zeros(shape, np.float32) for _ in range(3))
+        w, clarity, bridge, bar = (np.zeros(shape, np.float32) for _ in range(4))
         colour, gap = np.zeros((*shape, channels), np.uint8), np.zeros(shape, np.bool_)
-        return cls(colour, w, clarity, gap, bar, np.full(shape, -1, np.int16))
+        return cls(colour, w, clarity, gap, bridge, bar, np.full(shape, -1, np.int16))
 
     def rows(self, top: int, bottom: int) -> "Canvas":
         """A view of some rows, which one thread can draw into while another has the rest."""
@@ -56,7 +58,7 @@ class Canvas(NamedTuple):
 @kernel
 def close_cracks(canvas: Canvas) -> None:
     """Give an empty pixel the value of the one before it, if the gap ends within three."""
-    colour, w, clarity, gap, _, owner = canvas
+    colour, w, clarity, gap, bridge, _, owner = canvas
     height, width = w.shape
     for y in range(height):
         for x in range(width):
@@ -71,7 +73,7 @@ def close_cracks(canvas: Canvas) -> None:
                 i, j = y - 1, x
             else:
                 continue
-            w[y, x], clarity[y, x] = w[i, j], clarity[i, j]
+            w[y, x], clarity[y, x], bridge[y, x] = w[i, j], clarity[i, j], bridge[i, j]
             gap[y, x], owner[y, x] = gap[i, j], owner[i, j]
             for k in range(colour.shape[2]):
                 colour[y, x, k] = colour[i, j, k]

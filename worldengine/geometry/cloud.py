@@ -12,11 +12,12 @@ from worldengine.camera import Camera
 from worldengine.geometry.canvas import Canvas, close_cracks
 from worldengine.geometry.patch import Patch, warps
 from worldengine.geometry.raster import TILE, draw_patch
+from worldengine.geometry.views import separation
 from worldengine.runtime.lazy import Lazy
 from worldengine.snapshot import Snapshot, nest, under
 
 MAX_TILES = 16_384
-"""4.2 million points in 33 MB: ten whole frames at 832×480."""
+"""4.2 million points in 33 MB: ten whole frames at 832×480. Real views may exceed it."""
 MAX_PATCHES = 256
 
 
@@ -64,11 +65,15 @@ class Render:
 @dataclass(frozen=True)
 class Cloud:
     patches: tuple[Patch, ...]
-    """The photo, then what later views added, oldest first."""
+    """What the user gave, the photo first, and then what later views added, oldest first."""
 
     @classmethod
     def of_photo(cls, image: Pixels, depth: Depth, camera: Camera) -> Self:
-        return cls((Patch.cut(image, depth, np.eye(4), camera),))
+        return cls((Patch.cut(image, depth, np.eye(4), camera, real=True),))
+
+    def real(self) -> "Cloud":
+        """Only what the user gave."""
+        return Cloud(tuple(patch for patch in self.patches if patch.real))
 
     def render(
         self, pose: Pose, camera: Camera, bridged: bool = False, coloured: bool = True
@@ -81,12 +86,15 @@ class Cloud:
         canvas = Canvas.blank(camera.width, camera.height, 3 * coloured)
         meshes = [(p.corners_N2, p.colour_NSS3, p.inverse_NSS, *p.mesh) for p in self.patches]
         warps_N54 = warps(self.patches, pose, camera)
+        order: list[int] = np.argsort(self.separations(pose), kind="stable").tolist()
 
         def draw(top: int, bottom: int) -> None:
             rows, raised_N54 = canvas.rows(top, bottom), warps_N54.copy()
             raised_N54[:, 1] -= top * raised_N54[:, 2]
-            for owner, (mesh, warp_54) in enumerate(zip(meshes, raised_N54, strict=True)):
-                draw_patch(rows, owner, *mesh, warp_54, float(camera.fx), bridged)
+            for owner in order:
+                draw_patch(
+                    rows, owner, *meshes[owner], raised_N54[owner], float(camera.fx), bridged
+                )
 
         middle = camera.height // 2
         lower = Lazy(lambda: draw(middle, camera.height)).start()
@@ -94,6 +102,11 @@ class Cloud:
         lower()
         close_cracks(canvas)
         return Render(canvas)
+
+    def separations(self, pose: Pose) -> Floats:
+        """Each real patch's `separation` from `pose`, else infinity. The least is drawn first."""
+        poses, real = zip(*((patch.pose, patch.real) for patch in self.patches), strict=True)
+        return np.where(real, separation(np.array(poses), pose), np.inf)
 
     def renders(self, poses: Pose, camera: Camera, coloured: bool = True) -> list[Render]:
         """A render from each pose, on all cores."""
@@ -109,15 +122,16 @@ class Cloud:
         _ = self.patches
 
     def plus(self, patch: Patch) -> "Cloud":
-        """Over the bound, what was seen furthest from here is forgotten; never the photo."""
+        """Over the bound, what was seen furthest from here is forgotten; never what is real."""
         if not len(patch):
             return self
         patches = [*self.patches, patch]
-        here = patch.pose[:3, 3]
-        while len(patches) > 2 and (
-            len(patches) > MAX_PATCHES or sum(map(len, patches)) > MAX_TILES
+        here, real = patch.pose[:3, 3], self.real().patches
+        most_tiles = max(MAX_TILES, sum(map(len, real)) + MAX_TILES // 2)
+        while (older := patches[len(real) : -1]) and (
+            len(patches) > MAX_PATCHES or sum(map(len, patches)) > most_tiles
         ):
-            patches.remove(max(patches[1:-1], key=lambda p: np.linalg.norm(p.pose[:3, 3] - here)))
+            patches.remove(max(older, key=lambda p: np.linalg.norm(p.pose[:3, 3] - here)))
         return Cloud(tuple(patches))
 
     def points(self, limit: int | None = None) -> tuple[Floats, Pixels]:
@@ -133,12 +147,17 @@ class Cloud:
 
     def snapshot(self) -> Snapshot:
         named = (nest(str(index), patch.snapshot()) for index, patch in enumerate(self.patches))
-        return {name: part for parts in named for name, part in parts.items()}
+        count = len(self.real().patches)
+        real = {"0/real": str(count).encode()} if count > 1 else {}
+        return real | {name: part for parts in named for name, part in parts.items()}
 
     @classmethod
     def restore(cls, parts: Mapping[str, bytes]) -> Self:
         count = len({name.partition("/")[0] for name in parts})
-        return cls(tuple(Patch.restore(under(str(i), parts)) for i in range(max(count, 1))))
+        real = int(parts.get("0/real", 1))
+        return cls(
+            tuple(Patch.restore(under(str(i), parts), i < real) for i in range(max(count, 1)))
+        )
 
 
 class LazyCloud(Cloud):

@@ -28,10 +28,18 @@ class Patch:
     colour_NSS3: Pixels
     inverse_NSS: Depth
     """1 / depth; 0 where no point is kept."""
+    real: bool = False
+    """Whether the user gave these pixels. Otherwise they are mirrored or generated."""
 
     @classmethod
     def cut(
-        cls, image: Pixels, depth: Depth, pose: Pose, camera: Camera, keep: Mask | None = None
+        cls,
+        image: Pixels,
+        depth: Depth,
+        pose: Pose,
+        camera: Camera,
+        keep: Mask | None = None,
+        real: bool = False,
     ) -> Self:
         wanted = depth > 0 if keep is None else keep & (depth > 0)
         inverse_HW = np.divide(1, depth, out=np.zeros(depth.shape, np.float32), where=wanted)
@@ -49,6 +57,7 @@ class Patch:
             np.stack([x, y], 1).astype(np.int32),
             np.ascontiguousarray(colour[y, x, 0]),
             np.ascontiguousarray(inverse[y, x]),
+            real,
         )
 
     def __len__(self) -> int:
@@ -110,12 +119,12 @@ class Patch:
         return {"view": view, "depth": pack(inverse=self.inverse_NSS)}
 
     @classmethod
-    def restore(cls, parts: Snapshot) -> Self:
+    def restore(cls, parts: Snapshot, real: bool) -> Self:
         view = unpack(parts["view"])
         width, height, *intrinsics = view["camera"].tolist()
         camera = Camera(int(width), int(height), *intrinsics)
         inverse = unpack(parts["depth"])["inverse"]
-        return cls(view["pose"], camera, view["corners"], view["colour"], inverse)
+        return cls(view["pose"], camera, view["corners"], view["colour"], inverse, real)
 
 
 def warps(patches: Sequence[Patch], pose: Pose, camera: Camera) -> NDArray[np.float64]:

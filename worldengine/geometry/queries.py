@@ -1,12 +1,12 @@
 """Questions that the cloud answers: which views overlap, and where walls are."""
 
-from itertools import pairwise
-
 import numpy as np
+from scipy.spatial import KDTree
 
 from worldengine.arrays import Floats, Pose
 from worldengine.camera import Camera, invert, transform
 from worldengine.geometry.cloud import Cloud
+from worldengine.geometry.sliding import Barrier
 
 CLEARANCE_M = 0.5
 
@@ -35,22 +35,14 @@ def overlap(cloud: Cloud, camera: Camera, pose: Pose, candidates: Pose) -> Float
     return np.array(scores)
 
 
-def stop_short(cloud: Cloud, start: Pose, poses: Pose) -> Pose:
-    """Hold the position once it would come too near a surface. Turning and leaving are free."""
-    path_T3 = np.concatenate([start[None, :3, 3], poses[:, :3, 3]])
-    reach_m = np.linalg.norm(path_T3 - path_T3[0], axis=1).max() + CLEARANCE_M
-    near = (patch.near(path_T3[0], reach_m).points(stride=2)[0] for patch in cloud.patches)
-    points_N3 = np.concatenate(list(near))
-    held = poses.copy()
-    for frame, (here, there) in enumerate(pairwise(path_T3)):
-        stride = there - here
-        if not stride.any():
-            continue
-        # Each point's nearest approach along this stride, so that a long one jumps no wall.
-        along = ((points_N3 - here) @ stride / (stride @ stride)).clip(0, 1)
-        gap_m = np.linalg.norm(points_N3 - here - along[:, None] * stride, axis=1)
-        ahead = (points_N3 - here) @ stride > 0.3 * np.linalg.norm(stride) * CLEARANCE_M
-        if np.count_nonzero(ahead & (gap_m < CLEARANCE_M)) >= _SOLID_POINTS:
-            held[frame:, :3, 3] = here
-            break
-    return held
+def walls(cloud: Cloud, position: Floats, reach_m: float) -> Barrier:
+    """The cloud's surfaces, kept `CLEARANCE_M` away, for a walk within reach of `position`."""
+    near = (patch.near(position, reach_m + CLEARANCE_M) for patch in cloud.patches)
+    points_N3 = np.concatenate([patch.points(stride=2)[0] for patch in near])
+    tree = KDTree(points_N3, leafsize=64, balanced_tree=False, compact_nodes=False)
+
+    def room_m(positions_N3: Floats) -> Floats:
+        distances, _ = tree.query(positions_N3, [_SOLID_POINTS], distance_upper_bound=CLEARANCE_M)
+        return np.ravel(distances) - CLEARANCE_M
+
+    return room_m

@@ -266,7 +266,7 @@ def _triangle(
     gap: bool,
 ) -> None:
     """No later patch with a `w` below `guard` may hide what this draws."""
-    colour, w_HW, clarity_HW, gap_HW, bar_HW, owner_HW = canvas
+    colour, w_HW, clarity_HW, gap_HW, bridge_HW, bar_HW, owner_HW = canvas
     height, width = w_HW.shape
     left, right = _span(min(a[X], b[X], c[X]), max(a[X], b[X], c[X]), width)
     top, bottom = _span(min(a[Y], b[Y], c[Y]), max(a[Y], b[Y], c[Y]), height)
@@ -279,6 +279,7 @@ def _triangle(
     kc = 0.0, (a[Y] - b[Y]) / area, (b[X] - a[X]) / area
     edges = _edge(_slopes(kb, kc, 1.0, 0.0, 0.0)), _edge(kb), _edge(kc)
     x0, y0 = a[X], a[Y]
+    bridge = _slopes(kb, kc, a[W], b[W], c[W])
     if gap:
         a = b = c = a if a[W] <= min(b[W], c[W]) else b if b[W] <= c[W] else c
     w_far, w_near = min(a[W], b[W], c[W]), max(a[W], b[W], c[W])
@@ -315,6 +316,8 @@ def _triangle(
             bar_HW[row, column] = max(w * _SAME_SURFACE, guard) if trusted else 0.9 * w * handicap
             w_HW[row, column], clarity_HW[row, column] = w, min(max(clarity, 0.0), 1.0)
             gap_HW[row, column], owner_HW[row, column] = gap, owner
+            if gap:
+                bridge_HW[row, column] = max(_at(bridge, dx, dy), w)
 
 
 @inner

@@ -131,7 +131,9 @@ def _progress(app: Service, session: SessionRecord, job: Job) -> Response:
 def _result(app: Service, session: SessionRecord, act_id: str, outcome: Outcome) -> Response:
     last = lineage.read_step(app.db, session, outcome.step) if outcome.step else None
     steps = lineage.act_steps(app.db, session, last) if last else []
-    summaries = [StepSummary(id=s.id, step=s.number, frames=len(s.poses)) for s in steps]
+    summaries = [
+        StepSummary(id=s.id, step=s.number, frames=len(s.poses), blocked=s.blocked) for s in steps
+    ]
     if outcome.problem:
         raise Failed(outcome.problem.model_copy(update={"steps": summaries}))
     if last is None or last.act is None:
@@ -149,6 +151,7 @@ def _result(app: Service, session: SessionRecord, act_id: str, outcome: Outcome)
         pose=poses[-1],
         poses=poses,
         steps=summaries,
+        blocked=any(step.blocked for step in steps),
         video_url=step_url(session, last.id, "video.mp4"),
         frame_url=step_url(session, last.id, "frame.png"),
         depth_url=step_url(session, last.id, "depth.npy"),

@@ -68,6 +68,9 @@ class StepRecord:
     mapped: str
     """Likewise, the nearest whose blob holds points for the minimap."""
     timings: dict[str, float]
+    blocked: bool = False
+    revision: int = 0
+    """Of the rules that made it, which a replay follows."""
 
     @property
     def poses(self) -> Pose:

@@ -234,6 +234,7 @@ def encode_step(draft: Draft, epoch: int, fps: int) -> tuple[StepRecord, bytes]:
         viewer=draft.control.viewer if draft.control else None,
         timings=record.timings,
         depth_size=depth_size,
+        blocked=record.blocked,
     )
     return record, messages.pack(message, **parts)
 

@@ -45,17 +45,21 @@ class LiveWalk:
         world, target = runner.world, control.control
         spec = world.setup.spec
         poses = plan_step(world.pose, target, spec, spec.frames_in(last.number + 1))
-        if poses is None or not moves(world.pose, poses := world.collide(poses)):
+        route = None if poses is None else world.collide(poses)
+        if route is None or not moves(world.pose, route.poses):
             self._settled = replace(control, sent=0)
             # With a velocity the page is only slow, and its next control continues the act.
             if not any((*target.velocity, *target.turn)):
                 self._act = None
-            return Settled(epoch=control.epoch, control=target.number, viewer=control.viewer)
+            blocked = route is not None and route.blocked
+            return Settled(
+                epoch=control.epoch, control=target.number, viewer=control.viewer, blocked=blocked
+            )
         act = self._act
         if act is None or act != last.act or self._act_s >= LIVE_ACT_S:
             act = self._act = Act(new_id(), last.id, last.number)
             self._act_s = 0.0
-        draft = yield from runner.step(last, act, poses, control.prompt)
-        self._act_s += len(poses) / spec.fps
-        self.plays_until = max(self.plays_until, time.monotonic()) + len(poses) / spec.fps
+        draft = yield from runner.step(last, act, route, control.prompt)
+        self._act_s += len(route.poses) / spec.fps
+        self.plays_until = max(self.plays_until, time.monotonic()) + len(route.poses) / spec.fps
         return replace(draft, control=control)

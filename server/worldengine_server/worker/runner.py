@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from worldengine.arrays import Depth, Pose
-from worldengine.family import Work
+from worldengine.arrays import Depth
+from worldengine.family import REVISION, Work
+from worldengine.geometry.sliding import Route
 from worldengine.io.ply import to_ply
 from worldengine.io.scene import Scene
 from worldengine.io.video import encode_png
@@ -128,7 +129,7 @@ class ModelRunner:
             for step in dropwhile(lambda step: step.id != self.at, line):
                 if step.id != self.at:
                     yield
-                    yield from self._follow(step.id, step.poses, step.prompt)
+                    yield from self._replay(step)
                 if files := damaged.get(step.id):
                     self._in_background(snapshots.mend, db, session, files, self.world.snapshot())
         finally:
@@ -136,11 +137,11 @@ class ModelRunner:
         self._models.record(session.model, {"restore": perf_counter() - started})
 
     def step(
-        self, parent: StepRecord, act: Act, poses: Pose, prompt: str | None, ends_job: bool = False
+        self, parent: StepRecord, act: Act, route: Route, prompt: str | None, ends_job: bool = False
     ) -> Work[Draft]:
         """Take a new step. The world must stand at `parent`."""
-        step = yield from self._follow(new_id(), poses, prompt)
-        pace = step.timings["model"] * self._session.fps / len(poses)
+        step = yield from self._follow(new_id(), route, prompt)
+        pace = step.timings["model"] * self._session.fps / len(route.poses)
         self._models.record_pace(self._session.model, pace)
         return replace(self._draft(parent, act, step), ends_job=ends_job)
 
@@ -150,7 +151,7 @@ class ModelRunner:
         if step is None and target.parent and 0 <= job.index < len(target.poses) - 1:
             # A world holds only its last frame, so an earlier one needs its step to run again.
             yield from self.rebuild(lineage.read_step(self._db, self._session, target.parent))
-            step = yield from self._follow(target.id, target.poses, target.prompt)
+            step = yield from self._replay(target)
         elif step is None or job.kind in ("warm", "cloud"):
             yield from self.rebuild(target)
         if job.kind == "warm":
@@ -168,7 +169,7 @@ class ModelRunner:
         if step is None and target.parent:
             parent = lineage.read_step(self._db, self._session, target.parent)
             yield from self.rebuild(parent, however_far=True)
-            step = yield from self._follow(target.id, target.poses, target.prompt)
+            step = yield from self._replay(target)
         elif step is None or mapped:
             yield from self.rebuild(target, however_far=True)
         cloud = self.world.state.cloud if mapped else None
@@ -196,10 +197,16 @@ class ModelRunner:
         """The seconds spent in `run`, which leave out the pauses in which other sessions ran."""
         return self._spent + perf_counter() - self._resumed
 
-    def _follow(self, step_id: str, poses: Pose, prompt: str | None) -> Work[Step]:
+    def _replay(self, step: StepRecord) -> Work[Step]:
+        return self._follow(step.id, Route(step.poses, step.blocked), step.prompt, step.revision)
+
+    def _follow(
+        self, step_id: str, route: Route, prompt: str | None, revision: int = REVISION
+    ) -> Work[Step]:
         started = self._clock()
-        step = yield from self.world.follow(poses, prompt)
-        step = replace(step, timings=step.timings | {"model": self._clock() - started})
+        step = yield from self.world.follow(route.poses, prompt, revision)
+        timings = step.timings | {"model": self._clock() - started}
+        step = replace(step, timings=timings, blocked=route.blocked)
         self.at = step_id
         self._recent.add(self._session.id, step_id, step)
         return step
@@ -225,6 +232,8 @@ class ModelRunner:
             milestone=parent.milestone if parent and since_milestone else self.at,
             mapped=parent.mapped if parent and frames % map_frames >= len(step.frames) else self.at,
             timings=step.timings,
+            blocked=step.blocked,
+            revision=REVISION,
         )
         snapshot = self.world.snapshot() if record.base == record.id else None
         cloud = self.world.state.cloud if record.mapped == record.id else None

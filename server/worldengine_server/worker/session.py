@@ -143,7 +143,7 @@ class ActiveSession:
         if act not in self._actions:
             self._actions = {act: split(job.action, self._spec, act.start_number)}
         action, *rest = self._actions[act][last.number - act.start_number :]
-        return self.runner.step(last, act, self.runner.world.plan(action), job.prompt, not rest)
+        return self.runner.step(last, act, self.runner.world.route(action), job.prompt, not rest)
 
     def _refresh(self) -> None:
         cells = [(table, self.id) for table in (HEADS, LEASES, FENCES, CONTROLS, INSPECTED_UNTIL)]

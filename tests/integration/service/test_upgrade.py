@@ -45,6 +45,8 @@ def includes(new, old):
     """Later releases may add fields."""
     if isinstance(old, dict):
         return all(includes(new[name], value) for name, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(includes, new, old))
     return new == old
 
 

@@ -93,7 +93,7 @@ def test_overlap_prefers_views_of_the_same_place():
 @pytest.mark.parametrize("action", [{"keys": "w", "seconds": 5}, {"move": [0, 0, 20]}])
 def test_collision_stops_at_a_wall_and_lets_go(action):
     image, depth = wall(90)
-    free, solid = (engine().start(image, depth=depth, collision=on) for on in (False, True))
+    free, solid = (engine(INVENTOR).start(image, depth=depth, collision=on) for on in (False, True))
     for world in (free, solid):
         list(world.act(action))
     assert free.pose[2, 3] > 7

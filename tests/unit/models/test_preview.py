@@ -8,7 +8,6 @@ from worldengine import Poses
 from worldengine.camera import invert, make_pose, transform
 from worldengine.io.posed import read_posed_clip
 from worldengine.io.scene import open_scene
-from worldengine.models.preview.places import MAX_PLACES, with_new_place
 from worldengine.models.preview.specs import PREVIEW
 from worldengine.samples import SAMPLES
 from worldengine.tools.evaluation.metrics import psnr
@@ -106,31 +105,21 @@ def test_no_view_is_blank_or_has_holes(sample, action):
 
 @pytest.mark.parametrize("sample", ["street", "trail"])
 def test_a_walk_does_not_flicker(sample):
-    """Brightness changes little from frame to frame, also from one place to the next."""
+    """Brightness changes little from frame to frame."""
     steps = list(sample_world(sample).act({"keys": "w", "seconds": 22}))
     brightness = np.concatenate([step.frames.mean((1, 2, 3)) for step in steps])
     assert np.abs(np.diff(brightness, 2)).max() < 3
 
 
-@pytest.mark.parametrize("keys", ["w", "e"], ids=["down the street", "through its wall"])
-def test_the_photo_repeats_and_the_way_back_shows_what_the_way_out_did(keys):
+@pytest.mark.parametrize("keys", ["w", "e"], ids=["down the street", "at its wall"])
+def test_the_way_back_shows_what_the_way_out_did(keys):
     world = sample_world("street")
-    photo, points = world.frame, len(world.state.cloud.points()[0])
     out = list(world.act({"keys": keys, "seconds": 16}))
-    likeness = [psnr(step.frames[-1], photo) for step in out]
-    assert max(likeness[15:]) > min(likeness) + 4
-    assert len(world.state.cloud.points()[0]) > 2 * points
-
+    assert out[-1].blocked
     world = engine().restore(world.snapshot())
     for step in out[::-9]:
         again = world.step(Poses.of(step.poses[-1:]))
         assert np.array_equal(again.frames[-1], step.frames[-1])
-
-
-def test_the_places_are_bounded_and_the_photos_stays():
-    centres = np.arange(MAX_PLACES * 3.0).reshape(-1, 3)
-    after = with_new_place(centres, np.full(3, -1.0), np.zeros(3))
-    assert after.tolist() == [centres[0].tolist(), *centres[2:].tolist(), [-1, -1, -1]]
 
 
 def test_walking_forward_stays_sharp():

@@ -1,48 +1,57 @@
-"""Where `preview` repeats the photo, so that its world never ends and never costs more to draw.
+"""The copies of the photo that release 0.1.0 showed, to replay the steps that it stored.
 
 A place is the photo and its surround, moved to a centre. It holds the positions from which it
-still looks right. The first place that holds a position is the one shown there, so a place added
-later never changes what was seen before.
+still looks right, and the first place that holds a position is the one shown there. A walker who
+left them all got a new one. A stored walk goes on in the place where it stands, and gets no more.
 """
 
 import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from worldengine.arrays import Floats
-from worldengine.models.preview.surround import Surround
+from worldengine.arrays import Floats, Pixels
+from worldengine.geometry.canvas import lay_over
 
-MAX_PLACES = 4096
-
+_MAX_PLACES = 4096
 _REACH_M = 1.2, 20.0
-"""However near its walls, and however far: by then the ground is a smear."""
 _REACH_SHARE = 0.75
-"""Of the way to the walls, which are then enlarged four times."""
 _CONE_COS = math.cos(math.radians(15))
 _PAST_OBSTACLES = 0.7
-"""This quantile of the distances in a cone is the wall's, and not a tree's or a table's."""
 
 
+@dataclass(frozen=True)
 class Places:
-    def __init__(self, surround: Surround) -> None:
-        points_N3 = surround.outline()
-        self._distances_N = np.linalg.norm(points_N3, axis=1)
-        self._directions_N3 = points_N3 / self._distances_N[:, None]
+    centres_N3: Floats
+    """The photo's first."""
+    outline_M3: Floats
+    """Of each place's walls, from its centre."""
 
-    def find(self, centres_N3: Floats, position: Floats) -> Floats | None:
+    def find(self, position: Floats) -> Floats | None:
         """The centre of the first place that holds `position`."""
-        near_N3 = centres_N3[np.linalg.norm(position - centres_N3, axis=1) < _REACH_M[1]]
+        near_N3 = self.centres_N3[np.linalg.norm(position - self.centres_N3, axis=1) < _REACH_M[1]]
         return next((centre for centre in near_N3 if self._holds(position - centre)), None)
+
+    def reaching(self, here: Floats, there: Floats) -> Self:
+        """With a new place, a little behind `there`, if none holds it."""
+        if self.find(there) is not None:
+            return self
+        way = (there - here) / max(float(np.linalg.norm(there - here)), 1e-9)
+        kept = self.centres_N3[:1], self.centres_N3[1:][2 - _MAX_PLACES :]
+        return replace(self, centres_N3=np.vstack([*kept, there - way * _REACH_M[0] / 3]))
 
     def _holds(self, offset: Floats) -> bool:
         distance = np.linalg.norm(offset)
         if distance < _REACH_M[0]:
             return True
-        ahead = self._distances_N[self._directions_N3 @ offset > _CONE_COS * distance]
+        walls_M = np.linalg.norm(self.outline_M3, axis=1)
+        ahead = walls_M[self.outline_M3 @ offset > _CONE_COS * distance * walls_M]
         return bool(distance < _REACH_SHARE * np.quantile(ahead, _PAST_OBSTACLES))
 
 
-def with_new_place(centres_N3: Floats, position: Floats, way: Floats) -> Floats:
-    """Centred a little behind the walker. Over the bound the oldest goes; never the photo's."""
-    centre = position - way * _REACH_M[0] / 3
-    return np.vstack([centres_N3[:1], centres_N3[1:][2 - MAX_PLACES :], centre])
+def dissolve(old: Pixels, frames: Pixels) -> None:
+    """Ease `frames` in over `old`. The last is left pure, since the walker may stop on it."""
+    for number, beneath in enumerate(old[:-1]):
+        share = np.sin(np.pi / 2 * (number + 1) / len(frames)) ** 2
+        lay_over(frames[number], np.full(beneath.shape[:2], share, np.float32), beneath)

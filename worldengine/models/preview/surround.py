@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
 from worldengine.arrays import Depth, Floats, Pixels, Pose
-from worldengine.camera import Camera, make_pose, transform
-from worldengine.geometry.cloud import Cloud
+from worldengine.camera import Camera, transform
+from worldengine.geometry.cloud import Cloud, Render
+from worldengine.geometry.cube import TURNS, face_camera
 from worldengine.geometry.depth.base import FAR_M
 from worldengine.geometry.fusion import add_unseen
 from worldengine.geometry.patch import Patch
 
-_FACES = [(0, 0), (90, 0), (180, 0), (270, 0), (0, 90), (0, -90)]  # a cube's yaw and pitch
+_CLEAR = 1.1
+"""A view has seen that there is no mirror image up to this many times its own depth."""
 _BAND = 0.15
 """Above and below the photo, this share of its height repeats: sky stays sky, ground ground."""
 _BLEND_RAD = 0.3
@@ -23,52 +25,59 @@ _BLEND_RAD = 0.3
 
 
 class Surround:
-    """Six views with depth that cover every direction from one place."""
+    """Six views with depth that cover every direction from where the photo was taken."""
 
-    def __init__(self, cloud: Cloud, camera: Camera) -> None:
-        self._photo = Cloud(cloud.patches[:1])
-        picture = self._photo.render(np.eye(4), camera, bridged=True)
-        mirror = _Mirror(picture.colour, picture.depth, camera)
-        self._faces: list[tuple[Pixels, Depth, Pose, Camera]] = []
-        for yaw, pitch in _FACES:
-            side = max(camera.width // (4 if pitch else 2), 16) // 16 * 16
-            face = Camera.centred(side, side, side / 2 - 1.5)  # a little over 90°, so faces overlap
-            pose = make_pose(yaw_deg=yaw, pitch_deg=pitch)
-            rays_3HW = np.tensordot(pose[:3, :3].astype(np.float32), face.rays(), (1, 2))
-            self._faces.append((*mirror.look(*rays_3HW), pose, face))
-        self._shell = Cloud(tuple(Patch.cut(*face) for face in self._faces))
+    def __init__(self, photo: Patch, frame: Camera) -> None:
+        self._photo = photo
+        self._cameras = [
+            face_camera(max(frame.width // share, 16) // 16 * 16) for share in (2, 2, 2, 2, 4, 4)
+        ]
 
-    @cached_property
-    def with_photo(self) -> Cloud:
-        """The photo, and the surround wherever that shows nothing."""
-        cloud = self._photo
-        for colour, depth, pose, face in self._faces:
-            blank = self._photo.render(pose, face, bridged=True).blank
-            cloud = add_unseen(cloud, colour, depth, pose, face, blank)
-        return cloud
+    def around(self, real: Cloud) -> Cloud:
+        """`real`, and the surround wherever that shows nothing and no view saw through it."""
+        cloud = real
+        for index, (turn, face) in enumerate(zip(TURNS, self._cameras, strict=True)):
+            pose = self._photo.pose @ turn
+            blank = real.render(pose, face, bridged=True, coloured=False).blank
+            if blank.any():
+                cloud = add_unseen(cloud, *self._faces[index], pose, face, blank)
+        mirrored = cloud.patches[len(real.patches) :]
+        for view in real.patches:
+            if (view.pose[:3, 3] != self._photo.pose[:3, 3]).any():
+                coarse = view.camera.resized(64, 64)
+                clear_to = Cloud((view,)).render(view.pose, coarse, coloured=False).depth * _CLEAR
+                mirrored = tuple(p.without_nearer(clear_to, view.pose, coarse) for p in mirrored)
+        return Cloud(real.patches + mirrored)
 
-    def render(self, pose: Pose, camera: Camera) -> tuple[Pixels, Depth]:
+    def backdrop(self, pose: Pose, camera: Camera) -> Render:
         """As if the surround travelled with the camera, so that it can never be left behind."""
         centred = pose.copy()
         centred[:3, 3] = 0
-        render = self._shell.render(centred, camera, bridged=True)
-        return render.colour, render.depth
+        return self._shell.render(centred, camera, bridged=True)
 
     def outline(self) -> Floats:
-        """Points `[N, 3]` on it, a few degrees apart in every direction."""
+        """Points `[N, 3]` on it from the photo's position, a few degrees apart all around."""
         points = []
-        for _, depth, turn, face in self._faces:
+        for (_, depth), turn, face in zip(self._faces, TURNS, self._cameras, strict=True):
             few = np.s_[:: max(face.width // 16, 1), :: max(face.width // 16, 1)]
             points_N3 = (face.rays()[few] * depth[few][..., None]).reshape(-1, 3)
             points.append(transform(turn, points_N3))
         return np.concatenate(points)
 
-    def added_ahead(self, cloud: Cloud, centre: Floats, way: Floats) -> Cloud:
-        """`cloud` with the half of the surround about `centre` that lies that way."""
-        for colour, depth, turn, face in self._faces:
-            ahead = face.rays() @ (way @ turn[:3, :3]).astype(np.float32) > 0
-            cloud = cloud.plus(Patch.cut(colour, depth, make_pose(centre) @ turn, face, ahead))
-        return cloud
+    @cached_property
+    def _faces(self) -> list[tuple[Pixels, Depth]]:
+        photo = self._photo
+        picture = Cloud((photo,)).render(photo.pose, photo.camera, bridged=True)
+        mirror = _Mirror(picture.colour, picture.depth, photo.camera)
+        return [
+            mirror.look(*np.tensordot(turn[:3, :3].astype(np.float32), face.rays(), (1, 2)))
+            for turn, face in zip(TURNS, self._cameras, strict=True)
+        ]
+
+    @cached_property
+    def _shell(self) -> Cloud:
+        faces = zip(self._faces, TURNS, self._cameras, strict=True)
+        return Cloud(tuple(Patch.cut(*picture, turn, face) for picture, turn, face in faces))
 
 
 class _Mirror:
