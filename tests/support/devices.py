@@ -1,5 +1,6 @@
 """Stand-ins for a GPU, to check on a CPU what the tuned path relies on."""
 
+import gc
 import weakref
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -15,9 +16,14 @@ from worldengine.camera import Camera
 from worldengine.family import StepInput, finish
 from worldengine.geometry.cloud import Cloud
 from worldengine.models.magicworld import seeded
+from worldengine.runtime import accelerator as acceleration
 from worldengine.runtime.accelerator import Accelerator
+from worldengine.tools.bench.measure import Plan
+from worldengine.tools.bench.stand_ins import seeded_engine
 
 aten = torch.ops.aten
+ALLOWANCE_GB = 2
+"""For what counting leaves out: CUDA itself, graphs, workspaces and fragmentation."""
 CPU, META = torch.device("cpu"), torch.device("meta")
 
 
@@ -120,11 +126,25 @@ class Ledger(TorchDispatchMode):
         self.live -= size
 
 
-def hollow_generator(name, cache, turbo=(), small=False):
+def hollow_generator(name, cache, turbo=()):
     """A full-size model in bfloat16 on the meta device. Call it inside a `Ledger`."""
     engine = Engine(name, cache=cache, turbo=turbo)
-    use(engine, Accelerator(META, torch.bfloat16, turbo=frozenset(turbo), small=small))
+    use(engine, Accelerator(META, torch.bfloat16, turbo=frozenset(turbo)))
     return seeded.load(engine.spec(), engine.runtime)
+
+
+def counted_peak_gb(name, cache, small, **settings):
+    """Of one full-size world's steps on the meta device, the depth network included."""
+    accelerator = Accelerator(META, torch.bfloat16, small=small)
+    with Ledger() as ledger, patch.object(acceleration, "_open", lambda *_: accelerator):
+        plan = Plan(name, {"cache": cache, "device": "meta"})
+        engine = seeded_engine(Engine(name, **plan.options), plan.scene)
+        with engine.start(plan.scene, steps=1, **settings) as world:
+            gc.collect()
+            ledger.reset()
+            for _ in range(engine.load().generator.shapes_in_steps + 1):
+                world.step("w")
+        return ledger.peak / 1e9
 
 
 class Stander:

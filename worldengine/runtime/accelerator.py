@@ -89,6 +89,11 @@ class Accelerator:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
+    @property
+    def seeding_device(self) -> torch.device:
+        """Where to draw seeded weights. They start as float32, which a small GPU cannot hold."""
+        return torch.device("cpu") if self.small and self.device.type == "cuda" else self.device
+
     def device_name(self) -> str:
         on_gpu = self.device.type == "cuda"
         return torch.cuda.get_device_name(self.device) if on_gpu else self.device.type

@@ -34,6 +34,7 @@ from worldengine_server.stores.base import START
 from worldengine_server.stores.listener import Listener
 from worldengine_server.worker.commit import Claim
 from worldengine_server.worker.config import WorkerConfig
+from worldengine_server.worker.loader import Loader
 from worldengine_server.worker.models import Models
 from worldengine_server.worker.runner import RecentSteps
 from worldengine_server.worker.scheduler import Scheduler
@@ -70,7 +71,8 @@ class Worker:
 
     @property
     def ready(self) -> bool:
-        return self.models.any_is("ready") and not self._drain_ends
+        """Whether every model answers, so that this worker can stand in for any like it."""
+        return self.models.named("ready") == list(self.models.offers) and not self._drain_ends
 
     def drain(self) -> None:
         """Finish or hand over the work in hand, then let `run` return. Safe in a signal handler."""
@@ -84,7 +86,8 @@ class Worker:
         wakeups = WAKEUPS.of(self.name).name
         listener = Listener(self._db.store, wakeups, lambda entry: self._inbox.put(entry.data))
         listener.follow(POOL.name, START)
-        self.models.load_in_background(self._beat)
+        loader = Loader(self.models, self._announce)
+        loader.start()
 
         while not self._drain_ends or (self._sessions and time.monotonic() < self._drain_ends):
             self._progressed = time.monotonic()
@@ -94,6 +97,8 @@ class Worker:
                     self._balance()
                 if session := self._schedule():
                     self._run(session)
+                if loader.warm_up():
+                    self._next_due = 0
             except (StoreUnavailable, DiskFull) as error:
                 self._wait_for_store(error)
 
@@ -240,13 +245,17 @@ class Worker:
         """Renew the leases for as long as the loop makes progress."""
         self._beat()
         while not self._stopped.wait(HEARTBEAT_S):
-            if self.models.any_is("loading"):
+            if self.models.named("loading"):
                 # A step may be waiting for an encoder that the loader is building.
                 self._progressed = time.monotonic()
             if time.monotonic() - self._progressed > self._config.hang_s:
                 log.critical("A step has hung for %g s; exiting", self._config.hang_s)
                 os._exit(EXIT_HUNG)
             self._beat()
+
+    def _announce(self) -> None:
+        self._beat()
+        self._inbox.put(None)
 
     def _beat(self, lease_s: float = LEASE_S) -> None:
         models = self.models

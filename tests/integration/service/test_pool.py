@@ -37,7 +37,8 @@ def test_readiness_follows_the_workers_and_a_failed_model_says_why(pool):
     assert problem(server.http.get("/readyz")) == (503, "model_unavailable")
     worker = pool.worker(f"--health-port={port}", models=[BROKEN, PUPPET])
     server.wait_ready().get("/readyz")
-    assert httpx.get(f"http://127.0.0.1:{port}/readyz", trust_env=False).status_code == 200
+    probes = (f"http://127.0.0.1:{port}/{probe}" for probe in ("healthz", "readyz"))
+    assert [httpx.get(probe, trust_env=False).status_code for probe in probes] == [200, 503]
 
     broken, puppet = server.get("/models").json()["models"]
     assert (broken["state"], puppet["state"], puppet["depth_source"]) == (

@@ -4,13 +4,11 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import (
-    DepthAnythingConfig,
-    DepthAnythingForDepthEstimation,
     DepthProConfig,
     DepthProForDepthEstimation,
-    Dinov2Config,
 )
 
+from tests.support.depth_networks import VIT, write_depth_anything
 from tests.support.worlds import SIZE, engine
 from worldengine.camera import Camera
 from worldengine.errors import CheckpointMismatch, InvalidInput, ModelUnavailable
@@ -24,7 +22,6 @@ from worldengine.samples import SAMPLES
 
 CAMERA = Camera.centred(*SIZE)
 PHOTO = SAMPLES["trail"].image
-VIT = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
 
 
 def test_completion_keeps_what_is_known_and_fills_between():
@@ -80,21 +77,7 @@ def test_a_featureless_photo_still_gets_depth(level):
 
 @pytest.fixture
 def depth_anything(tmp_path):
-    torch.manual_seed(0)
-    backbone = Dinov2Config(**VIT, out_indices=[1, 2, 3, 4], reshape_hidden_states=False)
-    config = DepthAnythingConfig(
-        backbone_config=backbone,
-        reassemble_hidden_size=16,
-        neck_hidden_sizes=[4, 4, 4, 4],
-        fusion_hidden_size=8,
-        head_hidden_size=4,
-        initializer_range=0.3,
-    )
-    folder = tmp_path / "Depth-Anything-V2-Small-hf"
-    model = DepthAnythingForDepthEstimation(config)
-    model.head.conv3.weight.data.abs_()  # or the last ReLU may give zeros only
-    model.save_pretrained(folder)
-    return folder
+    return write_depth_anything(tmp_path / "Depth-Anything-V2-Small-hf")
 
 
 def test_preview_takes_depth_anything_when_it_is_at_hand_and_says_so(depth_anything, tmp_path):

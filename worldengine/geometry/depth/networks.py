@@ -105,7 +105,7 @@ def load(folder: Path, runtime: Runtime) -> DepthSource:
 def _placed(model: PreTrainedModel, accelerator: Accelerator) -> PreTrainedModel:
     with accelerator.running():
         if accelerator.small:
-            offload(model, accelerator.device)
+            offload(model.cpu(), accelerator.device)
         else:
             torch.nn.Module.to(model, accelerator.device)
     return model

@@ -93,7 +93,7 @@ class DiffusionGenerator(Tunable):
         parts = [f"weights {networks.fingerprint} at {spec.width}×{spec.height}", *networks.loras]
         parts += sorted(self.accelerator.turbo & self.approximations)
         self.identity = " + ".join(parts + [f"{name} {value}" for name, value in changes.items()])
-        if self.accelerator.compiler or self.accelerator.capture:
+        if self.accelerator.compiler or self.accelerator.capture or self.accelerator.candidates:
             self.warm_up_steps = self.shapes_in_steps
         self.rollouts: WeakSet[Rollout] = WeakSet()
         self.capacity = MAX_WORLDS

@@ -32,7 +32,7 @@ def networks(spec: WanSpec, runtime: Runtime) -> Networks:
     umt5 = _checkpoint(TextEncoder(vocabulary=2, heads=1, ffn_dim=8, layers=1))
     tokenizer = Tokenizer(models.WordLevel({"</s>": 0}, "</s>"))
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 0)])
-    with open_accelerator(runtime).device:
+    with open_accelerator(runtime).seeding_device:
         dit, vae, clip = DiT(config), WanVAE(), PictureEncoder()
         tiny = _checkpoint(TinyVAE()) if "tiny-vae" in runtime.options.turbo else None
     prompts = Prompts(umt5, tokenizer, runtime)

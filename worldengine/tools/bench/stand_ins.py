@@ -45,7 +45,7 @@ class SeededDepth:
             if name == DepthPro.name
             else (DepthAnythingConfig(), DepthAnything)
         )
-        with torch.device("cpu" if accelerator.small else accelerator.device):
+        with accelerator.seeding_device:
             model = AutoModelForDepthEstimation.from_config(config).eval()
         self._network: DepthSource = kind(
             model.half() if accelerator.dtype != torch.float32 else model, accelerator
