@@ -90,10 +90,10 @@ def measured(folder):
     """The encoders and the VAE are the tests' tiny ones."""
     tiny = tiny_engine("magicworld").load().generator.dit.config
     torch.manual_seed(0)
-    dit = DiT(replace(tiny, dim=384, ffn_dim=1536, num_heads=6, num_layers=12))
+    dit = DiT(replace(tiny, dim=512, ffn_dim=2048, num_heads=8, num_layers=14))
     save_dit(dit, Path(folder, "mid"), {"model": "magicworld"})
     options = (
-        "--parallel 2 --device cpu --size 96x96 --depth-model layout --seconds 0 --no-baseline"
+        "--parallel 2 --device cpu --size 64x96 --depth-model layout --seconds 0 --no-baseline"
     )
     command = [sys.executable, "-m", "worldengine_server", "bench", *options.split()]
     command += [f"--model={folder}/mid", f"--weights={tiny_weights()}", f"--cache={folder}"]

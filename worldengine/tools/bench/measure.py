@@ -52,7 +52,7 @@ def measure(label: str, plan: Plan, engine: Engine, report: Report) -> tuple[Row
     loaded = engine.load()
     ready = perf_counter() - started
     loaded.generator.capacity = plan.viewers  # no room need be kept for other models
-    if not loaded.spec.gpu_gb:
+    if not loaded.generator.warm_up_steps:  # or the first row would pay for all first uses
         finish(loaded.warm_up(1))
     with ExitStack() as stack:
         worlds = [
