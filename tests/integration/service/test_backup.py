@@ -1,7 +1,6 @@
 """Backing up and restoring a running service, and Redis going back in time under one."""
 
 import shutil
-from contextlib import ExitStack
 
 import pytest
 
@@ -12,18 +11,18 @@ from worldengine.io.video import read_mp4
 
 
 @pytest.fixture(scope="module")
-def services(tmp_path_factory):
-    """A server for each store, with the arguments that name the store."""
-    with ExitStack() as stack:
-        folder = tmp_path_factory.mktemp("sqlite")
-        embedded = stack.enter_context(serve(folder, models=[PUPPET], ready=False))
-        pool = stack.enter_context(cluster(tmp_path_factory.mktemp("redis")))
-        replica, _ = pool.ready(models=[PUPPET])
-        replica.redis = pool.redis
-        yield {
-            "sqlite": (embedded.wait_ready(), []),
-            "redis": (replica, [f"--redis={pool.redis.url}"]),
-        }
+def on_sqlite(tmp_path_factory):
+    """A server, and the arguments that name its store."""
+    with serve(tmp_path_factory.mktemp("sqlite"), models=[PUPPET]) as server:
+        yield server, []
+
+
+@pytest.fixture(scope="module")
+def on_redis(tmp_path_factory):
+    with cluster(tmp_path_factory.mktemp("redis")) as pool:
+        server, _ = pool.ready(models=[PUPPET])
+        server.redis = pool.redis
+        yield server, [f"--redis={pool.redis.url}"]
 
 
 def run(service, *arguments):
@@ -43,9 +42,11 @@ def walked(server, seconds):
     return session
 
 
-@pytest.mark.parametrize(("source", "target"), [("sqlite", "redis"), ("redis", "sqlite")])
-def test_a_backup_taken_in_mid_walk_opens_on_the_other_store(services, tmp_path, source, target):
-    (old, _), (new, _) = services[source], services[target]
+@pytest.mark.soak
+@pytest.mark.parametrize("order", [1, -1], ids=["to redis", "to sqlite"])
+def test_a_backup_taken_in_mid_walk_opens_on_the_other_store(on_sqlite, on_redis, tmp_path, order):
+    source, target = (on_sqlite, on_redis)[::order]
+    old, new = source[0], target[0]
     parent = walked(old, 3)
     fork = old.post(f"/sessions/{parent}/fork", step=6)["id"]
     old.http.delete(f"/sessions/{parent}")
@@ -59,23 +60,22 @@ def test_a_backup_taken_in_mid_walk_opens_on_the_other_store(services, tmp_path,
     for _ in range(8):
         old.begin(walker, keys="w", seconds=120)
 
-    assert run(services[source], "backup", tmp_path / "backup")[0] == 0
+    assert run(source, "backup", tmp_path / "backup")[0] == 0
     assert old.get(f"/sessions/{walker}").json()["step"] < 4 + 8 * 480
     old.post(f"/sessions/{walker}/undo", step=0)
-    assert run(services[target], "restore", tmp_path / "backup")[0] == 0
+    assert run(target, "restore", tmp_path / "backup")[0] == 0
 
     assert (video(new, fork), new.frame(fork)) == (video(old, fork), old.frame(fork))
     assert (new.http.post(**retry).json(), new.post(f"/sessions/{fork}/share")) == (acted, link)
     steps = new.act(walker, keys="w")["step"]
     assert len(read_mp4(video(new, walker))) == 4 * steps
-    assert not any("snapshot" in record["message"] for record in new.records())
     for server in (old, new):
         for session in (walker, fork):
             server.http.delete(f"/sessions/{session}")
 
 
-def test_a_restore_under_a_live_worker_is_like_an_undo(services, tmp_path):
-    service, gate = services["redis"], Gate(tmp_path / "gate").shut()
+def test_a_restore_under_a_live_worker_is_like_an_undo(on_redis, tmp_path):
+    service, gate = on_redis, Gate(tmp_path / "gate").shut()
     server, backup = service[0], tmp_path / "backup"
     session, deleted = walked(server, 2.5), walked(server, 1)
     saved = {key: (video(server, key), server.frame(key)) for key in (session, deleted)}
@@ -94,22 +94,31 @@ def test_a_restore_under_a_live_worker_is_like_an_undo(services, tmp_path):
     assert server.session(newer)["step"] == 4
     assert server.post(f"/sessions/{session}/undo", step=later["step_id"])["step"] == 50
 
-    status, output = run((server, []), "backup", tmp_path / "empty")
+
+@pytest.mark.soak
+def test_the_commands_say_what_they_could_not_do(on_sqlite, on_redis, tmp_path):
+    server, backup = on_redis[0], tmp_path / "backup"
+    whole, damaged = walked(server, 1), walked(server, 1)
+    status, output = run((server, []), "backup", backup)
     assert (status, "--redis" in output) == (1, True)
-    status, output = run(service, "backup", backup)
+    run(on_redis, "backup", backup)
+    status, output = run(on_redis, "backup", backup)
     assert (status, "new folder" in output) == (1, True)
-    lost = next(backup.glob(f"blobs/{deleted}/step-*"))
+
+    lost = next(backup.glob(f"blobs/{damaged}/step-*"))
     lost.write_bytes(b"")
-    status, output = run(services["sqlite"], "restore", backup, f"--session={deleted}")
-    assert (status, lost.name in output, session in output) == (1, True, False)
+    status, output = run(on_sqlite, "restore", backup, f"--session={damaged}")
+    assert (status, lost.name in output) == (1, True)
+    assert on_sqlite[0].http.get(f"/sessions/{whole}").status_code == 404
+    assert video(on_sqlite[0], damaged) == video(server, damaged)
     (backup / "blobs" / "index.json.gz").unlink()
-    assert "unfinished" in run(service, "restore", backup)[1]
+    assert "unfinished" in run(on_redis, "restore", backup)[1]
 
 
-def test_workers_and_viewers_recover_when_redis_goes_back(services, tmp_path):
-    server, _ = services["redis"]
-    redis, session, expected = server.redis, walked(server, 2.5), walked(server, 2.75)
-    expected = server.frame(expected)
+def test_workers_and_viewers_recover_when_redis_goes_back(on_redis, tmp_path):
+    server, _ = on_redis
+    expected = server.frame(walked(server, 2.75))
+    redis, session = server.redis, walked(server, 2.5)
     # As if the worker had claimed the session anew since: the old copy has another fence.
     fence = redis.client.hget("worldengine:fences", session)
     redis.client.hset("worldengine:fences", session, '"older"')

@@ -24,7 +24,7 @@ DAMAGE = {
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
     with cluster(tmp_path_factory.mktemp("pool")) as pool:
-        pool.server, pool.only_worker = pool.ready("--idle-seconds=0", models=[PUPPET])
+        pool.server, _ = pool.ready("--idle-seconds=0", models=[PUPPET])
         pool.db = Database.open(pool.redis.url, str(pool.server.data))
         yield pool
 

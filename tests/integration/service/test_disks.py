@@ -53,6 +53,7 @@ def test_a_full_disk_is_named_and_still_reads_and_deletes(tmp_path, disk):
         wait_until(lambda: server.http.get("/readyz").is_success, "readiness")
 
 
+@pytest.mark.soak
 def test_read_only_data_is_named_and_its_deletions_are_finished_later(tmp_path, disk):
     with cluster(tmp_path) as pool:
         server = pool.api(prefix=disk.enter)

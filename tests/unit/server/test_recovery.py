@@ -1,0 +1,29 @@
+"""The photo alone brings back the rest of a real model's first snapshot."""
+
+import pytest
+
+from tests.support.checkpoints import SIZE, tiny_weights
+from tests.support.servers import PHOTO
+from worldengine import Engine
+from worldengine_server.errors import Damaged
+from worldengine_server.state.records import SetupRecord, StepRecord
+from worldengine_server.state.snapshots import PHOTO_PART, RestorePoint
+from worldengine_server.worker.recovery import completed
+
+ROOT = StepRecord("r", "s", None, None, 0, 0, b"", "a lake", "r", "r", "r", {})
+LARGE = [pytest.param(name, marks=pytest.mark.soak) for name in ("magicworld", "magicworld-fast")]
+
+
+@pytest.mark.parametrize("model", ["preview", *LARGE])
+def test_the_parts_come_back_byte_for_byte(model):
+    weights = None if model == "preview" else tiny_weights()
+    engine = Engine(model, device="cpu", size=SIZE, weights=weights, depth_model="layout")
+    with engine.start(PHOTO, prompt=ROOT.prompt, seed=5) as world:
+        whole, made = world.snapshot(), world.setup
+    setup = SetupRecord(made.camera, made.settings, made.depth_source, ROOT.id)
+    photo = {PHOTO_PART: whole[PHOTO_PART]}
+    point = RestorePoint([ROOT], photo, whole.keys() - photo.keys(), {})
+    assert completed(point, engine, model, setup) == whole
+
+    with pytest.raises(Damaged, match="cloud/other"):
+        completed(RestorePoint([ROOT], photo, {"cloud/other"}, {}), engine, model, setup)
