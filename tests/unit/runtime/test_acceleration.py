@@ -84,8 +84,8 @@ def test_whole_graphs_compile_at_load_and_never_again(model, reference, fresh_co
         return graph
 
     assert psnr(compiled_worlds(model, backend), reference[model]) > 60
-    # Four for each of the VAE's widths; the rest do not grow with the blocks or the cache.
-    assert len(graphs) == {CHUNK: 12 + 10, CAUSAL: 12 + 4}[model]
+    # Fourteen for the VAE; the rest do not grow with the blocks or the length of the cache.
+    assert len(graphs) == {CHUNK: 14 + 10, CAUSAL: 14 + 4}[model]
 
 
 @pytest.mark.soak
@@ -100,8 +100,11 @@ def test_whole_graphs_compile_at_load_and_never_again(model, reference, fresh_co
     ids=["float32", "bfloat16", "fp8"],
 )
 def test_inductor_agrees_with_eager(
-    model, backend, dtype, turbo, least_db, reference, fresh_compiler
+    model, backend, dtype, turbo, least_db, reference, fresh_compiler, monkeypatch
 ):
+    # This optimisation, which only the CPU backend has, crashes on kernels that write in place.
+    fusion = "torch._inductor.codegen.cpp.CppScheduling.can_fuse_vertical_outer_loop"
+    monkeypatch.setattr(fusion, lambda *_: False)
     agreement = psnr(compiled_worlds(model, backend, dtype, turbo), reference[model])
     print(f"{model} {dtype} {turbo}: {agreement:.1f} dB")
     assert agreement > least_db

@@ -13,8 +13,8 @@ _PICTURE_TOKENS = 257
 
 
 def pass_flops(config: DiTConfig, queries: int, keys: int) -> int:
-    """The blocks' matrix products and attention, in one pass."""
-    attended = keys + config.text_len + _PICTURE_TOKENS
+    """The blocks' matrix products and attention, in one pass with a short prompt."""
+    attended = keys + config.short_text_len + _PICTURE_TOKENS
     per_token = 4 * config.dim * (3 * config.dim + config.ffn_dim + attended)
     return config.num_layers * queries * per_token
 

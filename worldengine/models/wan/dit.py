@@ -52,6 +52,11 @@ class DiTConfig:
     """Channels of a history frame; 0 leaves history out."""
     eps: float = 1e-6
 
+    @property
+    def short_text_len(self) -> int:
+        """The keys that stand for a shorter prompt and all its padding."""
+        return self.text_len // 4
+
 
 class Conditioning(NamedTuple):
     """Everything but the noisy input and the timestep."""
@@ -153,11 +158,11 @@ class DiT(nn.Module):
         """Each block's context, from unpadded prompts `[tokens, C]` and picture features.
 
         The weights were trained attending to the padding, whose keys are all equal. Short prompts
-        are padded to a quarter of the length, and the last key stands for the rest. There are only
-        these two lengths, because each needs its own attention plans and graphs.
+        are padded only to `short_text_len`, and the last key stands for the rest. There are just
+        two lengths, because each needs its own attention plans and graphs.
         """
-        whole = self.config.text_len
-        keys = whole // 4 if max(map(len, texts)) < whole // 4 else whole
+        short, whole = self.config.short_text_len, self.config.text_len
+        keys = short if max(map(len, texts)) < short else whole
         padded = [F.pad(text, (0, 0, 0, keys - len(text))) for text in texts]
         text_BLD = self.text_embedding(torch.stack(padded))
         bias = repeated_key_bias(keys, whole - keys + 1, text_BLD) if keys < whole else None

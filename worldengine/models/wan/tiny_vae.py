@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from worldengine.models.wan.vae_layers import CodecState, convolve_doubled
+from worldengine.models.wan.vae_layers import CodecState, Kernels, convolve_doubled
 
 
 def _conv(before: int, after: int, stride: int = 1, bias: bool = True) -> nn.Conv2d:
@@ -42,7 +42,7 @@ class DoublingConv(nn.Conv2d):
         super().__init__(before, after, 3, padding=1, bias=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        return convolve_doubled(self, input.movedim(1, 3)).movedim(3, 1)
+        return convolve_doubled(self, input.movedim(1, 3), Kernels()).movedim(3, 1)
 
 
 class MergeFrames(nn.Module):

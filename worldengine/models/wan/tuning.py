@@ -5,6 +5,7 @@ attention stays outside, so that the lengths of the cache and the prompt cause n
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,17 +38,17 @@ def tune_dit(dit: DiT, accelerator: Accelerator) -> DiT:
 
 def tune_vae(vae: WanVAE, accelerator: Accelerator) -> WanVAE:
     if accelerator.compiler:
-        vae.kernels = Kernels(*(_for_any_rows(accelerator.compiled(f)) for f in Kernels()))
+        vae.kernels = Kernels(*(_for_any_size(accelerator.compiled(f)) for f in Kernels()))
     return channels_last(vae)
 
 
-def _for_any_rows(compiled: Callable[..., None]) -> Callable[..., None]:
-    """One compilation for each width of matrix serves every count of frames and every strip."""
+def _for_any_size(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """One compilation for each count of channels serves all frames, sizes and strips."""
 
     def loosened(view: Tensor) -> Tensor:
         tensor = view.detach()  # the code for a view would also depend on what it is a view of
-        if tensor.ndim == 2:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        for dim in range(tensor.ndim - 1):
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
         return tensor
 
     return lambda *tensors: compiled(*(None if t is None else loosened(t) for t in tensors))

@@ -43,18 +43,31 @@ def activate(
     """Normalise a sum into `out`, and apply SiLU. With a skip, the sum itself is left in `x`."""
     if bias_C is not None and skip_PC is not None:
         add(x_PC, bias_C, skip_PC)
-    out_PC.copy_(x_PC)
-    if bias_C is not None and skip_PC is None:
-        out_PC.add_(bias_C)
-    length_P1 = torch.linalg.vector_norm(out_PC, dim=1, keepdim=True, dtype=torch.float32)
-    F.silu(out_PC.mul_(len(gain_C) ** 0.5 / length_P1.clamp_min(1e-12)).mul_(gain_C), inplace=True)
+    elif bias_C is not None:
+        x_PC = torch.add(x_PC, bias_C, out=out_PC)
+    length_P1 = torch.linalg.vector_norm(x_PC, dim=1, keepdim=True, dtype=torch.float32)
+    torch.mul(x_PC, len(gain_C) ** 0.5 / length_P1.clamp_min(1e-12), out=out_PC)
+    F.silu(out_PC.mul_(gain_C), inplace=True)
+
+
+def interleave(y_THWC: Tensor, bias_C: Tensor | None) -> Tensor:
+    """Doubled frames, from the four convolutions whose outputs share the channels of `y`.
+
+    The second pixel of each pair lies one row or column further on.
+    """
+    (frames, rows, columns, _), (frame, row, column, _) = y_THWC.shape, y_THWC.stride()
+    shape = frames, rows - 1, 2, columns - 1, 2, column // 4
+    y = y_THWC.as_strided(shape, (frame, row, row + column // 2, column, column + column // 4, 1))
+    doubled = y.contiguous().view(frames, 2 * (rows - 1), 2 * (columns - 1), -1)
+    return doubled if bias_C is None else doubled.add_(bias_C)
 
 
 class Kernels(NamedTuple):
-    """The functions that are worth compiling. Both work in place."""
+    """The functions that are worth compiling."""
 
     add: Callable[..., None] = add
     activate: Callable[..., None] = activate
+    interleave: Callable[..., Tensor] = interleave
 
 
 @dataclass
@@ -151,7 +164,7 @@ class Stack:
     def _upsample(self, layer: Any, x_THWC: Tensor) -> Tensor:
         if layer.mode == "upsample3d":
             x_THWC = self._double_frames(layer.time_conv, x_THWC)
-        return convolve_doubled(layer.resample[1], x_THWC)
+        return convolve_doubled(layer.resample[1], x_THWC, self._kernels)
 
     def _double_frames(self, conv: Any, x_THWC: Tensor) -> Tensor:
         """The opening frame stays single, and is no part of the others' past."""
@@ -189,7 +202,7 @@ def pointwise(conv: nn.Conv3d, x_THWC: Tensor) -> Tensor:
     return F.linear(x_THWC, conv.weight.flatten(1), conv.bias)
 
 
-def convolve_doubled(conv: nn.Conv2d, x_THWC: Tensor) -> Tensor:
+def convolve_doubled(conv: nn.Conv2d, x_THWC: Tensor, kernels: Kernels) -> Tensor:
     """A 3×3 convolution of `x` with each row and column repeated, for 4/9 of the arithmetic.
 
     Each of the four pixels that one becomes sees only 2×2 of the original ones, so taps that fall
@@ -197,18 +210,8 @@ def convolve_doubled(conv: nn.Conv2d, x_THWC: Tensor) -> Tensor:
     """
     sums = F.avg_pool2d(conv.weight, 2, 1, 1, divisor_override=1)
     taps = sums.unflatten(2, (2, 2)).unflatten(4, (2, 2)).permute(3, 5, 0, 2, 4, 1).flatten(0, 2)
-    y = F.conv2d(x_THWC.movedim(3, 1), taps.movedim(3, 1), padding=1).movedim(1, 3).contiguous()
-    # The second pixel of a pair lies one row or column further on, in its own channels.
-    (frames, rows, columns, _), width = x_THWC.shape, conv.out_channels
-    frame, row, column, _ = y.stride()
-    shape = frames, rows, 2, columns, 2, width
-    y = y.as_strided(shape, (frame, row, row + 2 * width, column, column + width, 1))
-    out = y.new_empty(shape)
-    if conv.bias is None:
-        out.copy_(y)
-    else:
-        torch.add(y, conv.bias, out=out)
-    return out.view(frames, 2 * rows, 2 * columns, width)
+    y_TCHW = F.conv2d(x_THWC.movedim(3, 1), taps.movedim(3, 1), padding=1)
+    return kernels.interleave(y_TCHW.movedim(1, 3).contiguous(), conv.bias)
 
 
 def _rows_read(layer: Layer, rows: range) -> range:

@@ -10,7 +10,7 @@ from worldengine.models.wan.frozen import open_vae
 from worldengine.models.wan.strips import in_strips, shares
 from worldengine.models.wan.tuning import channels_last
 from worldengine.models.wan.vae import WanVAE
-from worldengine.models.wan.vae_layers import convolve_doubled
+from worldengine.models.wan.vae_layers import Kernels, convolve_doubled
 
 ROWS = 27
 """Latent rows: enough that the halo of a middle strip reaches neither edge."""
@@ -50,7 +50,8 @@ def test_convolving_before_doubling_equals_convolving_after(bias):
     conv = torch.nn.Conv2d(5, 3, 3, padding=1, bias=bias).requires_grad_(False)
     x = torch.randn(2, 5, 4, 7)
     expected = conv(F.interpolate(x, scale_factor=2.0))
-    torch.testing.assert_close(convolve_doubled(conv, x.movedim(1, 3)).movedim(3, 1), expected)
+    doubled = convolve_doubled(conv, x.movedim(1, 3), Kernels())
+    torch.testing.assert_close(doubled.movedim(3, 1), expected)
 
 
 def test_strips_bound_the_peak_of_a_full_size_clip():
