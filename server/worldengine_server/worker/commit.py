@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from worldengine.arrays import Pixels
 from worldengine.errors import DiskFull
 from worldengine.geometry.cloud import Cloud
 from worldengine.io.video import encode_segment
+from worldengine.runtime.lazy import Lazy
 from worldengine.snapshot import Snapshot
-from worldengine.world import Step
+from worldengine.world import Inspection, Step
 from worldengine_server import messages
 from worldengine_server.errors import DataUnavailable, StoreUnavailable
 from worldengine_server.state import jobs, lineage, snapshots, videos
@@ -42,8 +42,6 @@ from worldengine_server.worker.models import Models
 MAP_POINTS = 3000
 
 T = TypeVar("T")
-Inspection = tuple[Pixels, tuple[Pixels, ...]]
-"""A step's guide, and the history frames that it retrieved."""
 
 
 class Superseded(Exception):
@@ -67,13 +65,13 @@ class Claim:
 
 @dataclass(frozen=True)
 class Draft:
-    """A step that has been computed and not yet stored."""
+    """A step that has been computed and not yet stored. Reading its geometry may wait."""
 
     record: StepRecord
     step: Step
-    snapshot: Snapshot | None
+    snapshot: Lazy[Snapshot] | None
     cloud: Cloud | None
-    inspection: Inspection | None
+    inspection: Lazy[Inspection] | None
     ends_job: bool = True
     control: ControlRecord | None = None
     setup: SetupRecord | None = None
@@ -85,7 +83,7 @@ class Export:
     """The answer to a job that makes no step. `encode` gives its file, if it has one."""
 
     encode: Callable[[], bytes] | None
-    inspection: Inspection | None = None
+    inspection: Lazy[Inspection] | None = None
 
 
 Result = Draft | Export | messages.Settled
@@ -153,9 +151,9 @@ class Committer:
             self.claim.tell(result)
         return None
 
-    def _show(self, inspection: Inspection | None) -> None:
+    def _show(self, inspection: Lazy[Inspection] | None) -> None:
         if inspection and self.head:
-            guide, retrieved = inspection
+            guide, retrieved = inspection()
             parts = {f"history{rank}": messages.jpeg(frame) for rank, frame in enumerate(retrieved)}
             parts["guide"] = messages.jpeg(guide, 416)
             self.claim.tell(messages.Inspect(id=self.head.step.id), **parts)
@@ -200,7 +198,7 @@ def _commit_step(claim: Claim, before: Head | None, draft: Draft, job: Job | Non
     try:
         videos.write(db, record, message)
         if draft.snapshot:
-            obsolete += _add_snapshot(claim, change, record, draft.snapshot)
+            obsolete += _add_snapshot(claim, change, record, draft.snapshot())
         if not _apply_once(claim, change.put(USED, session.id, db.now()), record):
             raise Superseded
     except Exception:
@@ -214,15 +212,13 @@ def _commit_step(claim: Claim, before: Head | None, draft: Draft, job: Job | Non
 
 def encode_step(draft: Draft, epoch: int, fps: int) -> tuple[StepRecord, bytes]:
     started, record = time.perf_counter(), draft.record
+    geometry = Lazy(lambda: _geometry(draft)).start()
     segment = encode_segment(draft.step.frames, fps)
     timings = record.timings | {"encode": time.perf_counter() - started}
     record = replace(record, timings={stage: round(s, 5) for stage, s in timings.items()})
 
-    depth_size, depth = messages.coarse_depth(draft.step.depth)
-    parts = {"init": segment.init, "fragment": segment.fragment, "depth": depth}
-    if draft.cloud:
-        xyz, rgb = draft.cloud.points(MAP_POINTS)
-        parts |= {"points": messages.float32(xyz), "colours": rgb.tobytes()}
+    depth_size, parts = geometry()
+    parts = {"init": segment.init, "fragment": segment.fragment} | parts
     message = messages.NewStep(
         epoch=epoch,
         id=record.id,
@@ -237,6 +233,15 @@ def encode_step(draft: Draft, epoch: int, fps: int) -> tuple[StepRecord, bytes]:
         blocked=record.blocked,
     )
     return record, messages.pack(message, **parts)
+
+
+def _geometry(draft: Draft) -> tuple[list[int], dict[str, bytes]]:
+    """The size of a step's coarse depth, and the message's parts for that and the map."""
+    depth_size, depth = messages.coarse_depth(draft.step.depth)
+    if not draft.cloud:
+        return depth_size, {"depth": depth}
+    xyz, rgb = draft.cloud.points(MAP_POINTS)
+    return depth_size, {"depth": depth, "points": messages.float32(xyz), "colours": rgb.tobytes()}
 
 
 def _add_snapshot(claim: Claim, change: Change, step: StepRecord, snapshot: Snapshot) -> list[str]:

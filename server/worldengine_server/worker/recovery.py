@@ -16,8 +16,8 @@ def completed(point: RestorePoint, engine: Engine, model: str, setup: SetupRecor
         return point.parts
     view = unpack(point.parts[PHOTO_PART])
     photo = Scene(view["frame"], setup.camera, calibrated=True, depth=view["depth"])
-    prompt, settings = point.line[0].prompt, setup.settings.model_dump()
-    with engine.start(photo, model=model, prompt=prompt, **settings) as world:
+    # Not `engine.start`, which would fill in today's defaults.
+    with engine.load(model).start(photo, point.line[0].prompt, setup.settings) as world:
         world.setup = replace(world.setup, depth_source=setup.depth_source)
         fresh = world.snapshot()
     if lost := point.missing - fresh.keys():

@@ -16,7 +16,8 @@ from worldengine.geometry.sliding import Route
 from worldengine.io.ply import to_ply
 from worldengine.io.scene import Scene
 from worldengine.io.video import encode_png
-from worldengine.world import Step, World
+from worldengine.runtime.lazy import Lazy
+from worldengine.world import Inspection, Step, World
 from worldengine_server.state import lineage, snapshots
 from worldengine_server.state.database import new_id
 from worldengine_server.state.records import Act, Job, SetupRecord, StepRecord
@@ -25,7 +26,6 @@ from worldengine_server.worker.commit import (
     Committer,
     Draft,
     Export,
-    Inspection,
     Result,
     encode_step,
 )
@@ -41,10 +41,9 @@ class RecentSteps(dict[tuple[str, str], Step]):
 
     def add(self, session_id: str, step_id: str, step: Step) -> None:
         self[session_id, step_id] = step
-        size = sum(kept.frames.nbytes + kept.depth.nbytes for kept in self.values())
+        size = sum(map(_bytes_of, self.values()))
         while size > RECENT_BYTES or len(self) > RECENT_STEPS:
-            oldest = self.pop(next(iter(self)))
-            size -= oldest.frames.nbytes + oldest.depth.nbytes
+            size -= _bytes_of(self.pop(next(iter(self))))
 
     def forget(self, session_id: str) -> None:
         for key in [key for key in self if key[0] == session_id]:
@@ -211,8 +210,8 @@ class ModelRunner:
         self._recent.add(self._session.id, step_id, step)
         return step
 
-    def _inspection(self) -> Inspection | None:
-        return self.world.inspect() if self.inspected_until > self._db.now() else None
+    def _inspection(self) -> Lazy[Inspection] | None:
+        return self.world.lazy_inspection() if self.inspected_until > self._db.now() else None
 
     def _draft(self, parent: StepRecord | None, act: Act | None, step: Step) -> Draft:
         assert self.at
@@ -235,9 +234,14 @@ class ModelRunner:
             blocked=step.blocked,
             revision=REVISION,
         )
-        snapshot = self.world.snapshot() if record.base == record.id else None
+        snapshot = self.world.lazy_snapshot() if record.base == record.id else None
         cloud = self.world.state.cloud if record.mapped == record.id else None
         return Draft(record, step, snapshot, cloud, self._inspection())
+
+
+def _bytes_of(step: Step) -> int:
+    """With its float32 depth, which is not read, since that would wait for it."""
+    return step.frames.nbytes + 4 * step.frames[0, ..., 0].size
 
 
 def _npy(depth: Depth) -> bytes:
