@@ -23,6 +23,7 @@ from worldengine.runtime.lazy import Lazy, resolved
 from worldengine.settings import MAX_PROMPT_CHARACTERS, Settings
 
 Inspection = tuple[Pixels, tuple[Pixels, ...]]
+"""A step's guide, and the history frames that it retrieved."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,7 @@ class World:
         before, pose = self.state, poses[-1].copy()
         prompt = before.prompt if prompt is None else checked_prompt(prompt)
         path = np.concatenate([before.pose[None], poses])
-        keyframe = self._keyframe_for(pose)
+        keyframe = self._keyframe_for(pose, revision)
         fusion = Fusion(keyframe, pose, self.setup.camera)
         if before.keyframe and self._reads_cloud:
             fusion.known.start()
@@ -195,7 +196,7 @@ class World:
         depth = self._depth_of(frame, clip)
         estimated = perf_counter()
         scale = 1.0 if clip.depth is not None or clip.cloud is not None else fusion.scale(depth)
-        cloud = clip.cloud or fusion.cloud(frame, depth, scale)
+        cloud = clip.cloud or fusion.cloud(frame, depth, scale, revision == 0)
         after = WorldState(
             number, prompt, pose, frame, depth, scale, cloud, None if clip.cloud else keyframe
         )
@@ -253,11 +254,11 @@ class World:
         settings = self.setup.settings
         return bool(settings.memory or settings.collision or settings.text_on_unseen)
 
-    def _keyframe_for(self, pose: Pose) -> Keyframe:
+    def _keyframe_for(self, pose: Pose, revision: int) -> Keyframe:
         """The keyframe that the view from `pose` is to be fused into."""
         state = self.state
         if last := state.keyframe:
-            if not self._reads_cloud and last.reaches(pose, self.setup.camera):
+            if revision > 0 and not self._reads_cloud and last.reaches(pose, self.setup.camera):
                 return last
             last.cloud.wait()  # so that a fast generator cannot pile up unfused views
         return Keyframe(state.pose, state.depth_scale, state.cloud)

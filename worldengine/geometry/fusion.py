@@ -31,17 +31,27 @@ def align(depth: Depth, known: Render, fallback: float) -> float:
 
 
 def remember(
-    cloud: Cloud, image: Pixels, depth: Depth, pose: Pose, camera: Camera, known: Render
+    cloud: Cloud,
+    image: Pixels,
+    depth: Depth,
+    pose: Pose,
+    camera: Camera,
+    known: Render,
+    replaying_0_1: bool = False,
 ) -> Cloud:
-    """`known` is `cloud` rendered from this view, and `depth` is in the cloud's scale."""
+    """`known` is `cloud` rendered from this view, and `depth` is in the cloud's scale.
+
+    `replaying_0_1` gives the slower rules of release 0.1.0, by which its stored steps were made.
+    """
     # The nearest depth around each pixel, so that an edge which is a little off drops nothing.
     clear_to = np.minimum(_spread(depth, np.minimum) / SEEN_THROUGH, RELIABLE_M)
     doubted = known.seen & (known.depth < clear_to)
     unseen = ~known.seen
     if np.count_nonzero(doubted) > _NOTICEABLE * doubted.size:
         cloud = forget(cloud, clear_to, pose, camera, known.canvas.owner[doubted])
-        unseen |= doubted
-    return add_unseen(cloud, image, _continuous_with(unseen, depth), pose, camera, unseen)
+        unseen = ~cloud.render(pose, camera).seen if replaying_0_1 else unseen | doubted
+    depth = depth if replaying_0_1 else _continuous_with(unseen, depth)
+    return add_unseen(cloud, image, depth, pose, camera, unseen)
 
 
 def forget(

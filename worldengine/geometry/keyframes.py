@@ -47,11 +47,19 @@ class Fusion:
         fallback = self._keyframe.depth_scale
         return Lazy(lambda: align(resolved(depth), self.known(), resolved(fallback)))
 
-    def cloud(self, frame: Pixels, depth: Depth | Lazy[Depth], scale: float | Lazy[float]) -> Cloud:
+    def cloud(
+        self,
+        frame: Pixels,
+        depth: Depth | Lazy[Depth],
+        scale: float | Lazy[float],
+        replaying_0_1: bool = False,
+    ) -> Cloud:
         """The cloud with the view in it."""
         before, aligned = self._keyframe.cloud, scaled(depth, scale)
         view = self._pose, self._camera
-        return LazyCloud(lambda: remember(before, frame, aligned(), *view, self.known()))
+        return LazyCloud(
+            lambda: remember(before, frame, aligned(), *view, self.known(), replaying_0_1)
+        )
 
 
 def scaled(depth: Depth | Lazy[Depth], scale: float | Lazy[float]) -> Lazy[Depth]:

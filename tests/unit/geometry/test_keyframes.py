@@ -12,6 +12,7 @@ import pytest
 from tests.support.inventor import INVENTOR, Inventor
 from tests.support.worlds import engine, sample_world
 from worldengine.errors import StepFailed
+from worldengine.family import finish
 from worldengine.geometry import keyframes
 from worldengine.geometry.depth import layout
 from worldengine.geometry.fusion import remember
@@ -100,6 +101,15 @@ def test_results_depend_on_no_timing_reader_or_restore(monkeypatch, memory):
         world = engine(INVENTOR).restore(world.snapshot())
     assert outcome(world, steps) == expected
     assert (world.depth == steps[-1].depth).all()
+
+
+def test_steps_of_the_first_release_replay_to_its_cloud():
+    """The counts are those that release 0.1.0 gives."""
+    world = walker()
+    for action in WALK:
+        finish(world.follow(world.plan(action), revision=0))
+    points = [np.count_nonzero(patch.inverse_NSS) for patch in world.state.cloud.patches]
+    assert points == pytest.approx([77852, 40202, 1006, 37828, 13407, 60189, 16985, 33087], abs=3)
 
 
 def test_a_depth_network_that_fails_leaves_the_world_as_it_was(monkeypatch):

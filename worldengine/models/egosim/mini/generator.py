@@ -98,7 +98,9 @@ class MiniRollout(Rollout):
                 view, asked = self._guide(known, pose), perf_counter()
                 imagined = self.imagine([view, current, *history], words, request.number)
                 thinking += perf_counter() - asked
-                frame, depth, cloud = _merged(cloud, known, imagined, acting, pose, camera)
+                frame, depth, cloud = _merged(
+                    cloud, known, imagined, acting, pose, camera, request.revision
+                )
                 guide = view.thumbnail if guide is None else guide
             else:
                 frame, depth = known.colour, known.depth
@@ -186,7 +188,13 @@ class MiniRollout(Rollout):
 
 
 def _merged(
-    cloud: Cloud, known: Render, imagined: Imagined, acting: bool, pose: Pose, camera: Camera
+    cloud: Cloud,
+    known: Render,
+    imagined: Imagined,
+    acting: bool,
+    pose: Pose,
+    camera: Camera,
+    revision: int,
 ) -> tuple[Pixels, Depth, Cloud]:
     """A frame, its depth and the grown cloud. Only an action may overrule what was seen."""
     changed = imagined.changed & known.seen & acting
@@ -194,7 +202,7 @@ def _merged(
     frame, depth = known.colour, np.where(new, imagined.depth, known.depth)
     lay_over(frame, known.trust * ~changed, imagined.colour)
     if changed.any():
-        return frame, depth, remember(cloud, frame, depth, pose, camera, known)
+        return frame, depth, remember(cloud, frame, depth, pose, camera, known, revision == 0)
     return frame, depth, add_unseen(cloud, frame, depth, pose, camera, new)
 
 
