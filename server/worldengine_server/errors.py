@@ -1,6 +1,6 @@
 """The service's own errors, and the one table that gives every error its HTTP status."""
 
-from worldengine.errors import InvalidInput, WorldEngineError
+from worldengine.errors import InvalidInput, ModelUnavailable, WorldEngineError
 
 
 class Unauthorized(WorldEngineError):
@@ -37,6 +37,12 @@ class OutOfReach(WorldEngineError):
     """The snapshot that the step would be replayed from is gone."""
 
     code = "out_of_reach"
+
+
+class NotServed(ModelUnavailable):
+    """Workers are ready, but none has this world's model or its depth source."""
+
+    code = "not_served"
 
 
 class IdempotencyMismatch(InvalidInput):
@@ -104,6 +110,7 @@ STATUS = {
     "step_failed": 500,
     "internal": 500,
     "model_unavailable": 503,
+    "not_served": 503,
     "store_unavailable": 503,
     "shutting_down": 503,
     "data_unavailable": 503,

@@ -44,9 +44,10 @@ class Hello(BaseModel):
 
 class Status(BaseModel):
     type: Literal["status"] = "status"
-    state: Literal["ready", "loading", "queued", "rebuilding", "reconnecting"]
+    state: Literal["ready", "loading", "queued", "rebuilding", "reconnecting", "unavailable"]
     place: int | None = None
     progress: Loading | None = None
+    detail: str | None = None
 
 
 class Settled(BaseModel):
@@ -145,6 +146,20 @@ def coarse_depth(depth_HW: Depth) -> tuple[list[int], bytes]:
     cells = depth_HW[middle::_DEPTH_CELL_PX, middle::_DEPTH_CELL_PX]
     inverse = np.clip(np.rint(65535 * _NEAREST_M / np.maximum(cells, _NEAREST_M)), 1, 65535)
     return list(cells.shape[::-1]), inverse.astype("<u2").tobytes()
+
+
+def enlarged_depth(size: list[int], inverse: bytes, width: int, height: int) -> Depth:
+    """What `coarse_depth` has kept, in metres at the frame's size."""
+    cells = np.frombuffer(inverse, "<u2").reshape(size[::-1])
+    rows = np.minimum(np.arange(height) // _DEPTH_CELL_PX, size[1] - 1)
+    columns = np.minimum(np.arange(width) // _DEPTH_CELL_PX, size[0] - 1)
+    return np.asarray(65535 * _NEAREST_M / cells[np.ix_(rows, columns)], np.float32)
+
+
+def npy(depth_HW: Depth) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, depth_HW)
+    return buffer.getvalue()
 
 
 def float32(values: Floats | Sequence[Floats]) -> bytes:

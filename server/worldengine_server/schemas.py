@@ -11,6 +11,9 @@ from worldengine.errors import WorldEngineError
 from worldengine.settings import Settings
 from worldengine_server.errors import STATUS
 
+EXACT_HEADER = "Worldengine-Exact"
+"""On a frame, a depth map or a cloud: `no` marks a stand-in for what the model made."""
+
 CameraPose = Annotated[
     Matrix,
     Field(

@@ -96,7 +96,7 @@ def _obey(order, argument):
 
 
 class Puppet(Generator):
-    identity = "puppet"
+    identity = os.environ.get("PUPPET_IDENTITY", "puppet")
     capacity = 64
 
     def start(self, photo, camera, settings):

@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from starlette.concurrency import run_in_threadpool
 
-from worldengine.errors import WorldEngineError
+from worldengine.errors import CheckpointMismatch, WorldEngineError
+from worldengine_server.api import pictures
 from worldengine_server.api.problems import Failed, problem_of
 from worldengine_server.api.service import Service
-from worldengine_server.errors import DamagedStep, DataUnavailable, NotFound
+from worldengine_server.errors import DamagedStep, DataUnavailable, NotFound, NotServed
 from worldengine_server.state import jobs, lineage, videos
 from worldengine_server.state.database import Database, new_id
 from worldengine_server.state.records import OUTCOMES, Job, Outcome, SessionRecord
@@ -19,11 +21,26 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_CANNOT_BE_EXACT = CheckpointMismatch.code, NotServed.code
+
 
 async def ask(app: Service, session: SessionRecord, job: Job) -> bytes:
     await run_in_threadpool(jobs.submit, app.db, session, job)
     outcome = await app.outcome(session, job.id)
     return await run_in_threadpool(_collect, app.db, session, job, outcome)
+
+
+async def ask_or_stand_in(app: Service, session: SessionRecord, job: Job) -> tuple[bytes, bool]:
+    """A worker's answer and True, or where no worker can give one, a stand-in and False."""
+    try:
+        return await ask(app, session, job), True
+    except WorldEngineError as error:
+        if problem_of(error).code not in _CANNOT_BE_EXACT:
+            raise
+        if job.kind == "depth" and job.index != -1:  # only the last frame's depth is stored
+            raise
+    stand_in = partial(run_in_threadpool, pictures.stand_in, app.db, session, job)
+    return await mending(app, session, stand_in), False
 
 
 async def mending(app: Service, session: SessionRecord, read: Callable[[], Awaitable[T]]) -> T:

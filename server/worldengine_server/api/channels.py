@@ -170,7 +170,7 @@ class Channels:
 
         def look() -> tuple[str, Head | None, Status]:
             past = [] if stream in self._open else db.store.read({stream: START})
-            status = jobs.read_pool(db).status(session.id, session.model)
+            status = jobs.read_pool(db, [session.id]).status(session.id, session.model)
             return past[-1].cursor if past else START, db.get(HEADS, session.id), status
 
         cursor, head, status = await run_in_threadpool(look)
@@ -218,6 +218,7 @@ class Channels:
     def _look(
         self, channels: list[Channel]
     ) -> tuple[Mapping[str, Head], Mapping[str, str], list[Status]]:
-        ids, pool = [channel.session.id for channel in channels], jobs.read_pool(self._db)
+        ids = [channel.session.id for channel in channels]
+        pool = jobs.read_pool(self._db, ids)
         statuses = [pool.status(c.session.id, c.session.model) for c in channels]
         return self._db.some(HEADS, ids), self._db.some(SHARES, ids), statuses

@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from worldengine.io.video import Segment, read_mp4
+from worldengine.io.ply import to_ply
+from worldengine.io.video import Segment, encode_png, read_mp4
+from worldengine.snapshot import under
 from worldengine_server import messages
-from worldengine_server.state import lineage, videos
+from worldengine_server.state import jobs, lineage, snapshots, videos
 from worldengine_server.state.database import Database
-from worldengine_server.state.records import SessionRecord, StepRecord
+from worldengine_server.state.records import Job, SessionRecord, StepRecord
 
 PATH_POINTS = 1000
 
@@ -41,3 +43,18 @@ def map_message(db: Database, session: SessionRecord, step: StepRecord) -> bytes
     path = messages.float32([line[index].poses[-1, :3, 3] for index in chosen])
     cloud = {name: parts[name] for name in ("points", "colours")}
     return messages.pack(messages.Notice(type="map"), **cloud, path=path)
+
+
+def stand_in(db: Database, session: SessionRecord, job: Job) -> bytes:
+    """The nearest that stored data comes to a worker's frame, depth map or cloud."""
+    head = jobs.read_head(db, session)
+    if job.step is None:
+        from worldengine.geometry.cloud import Cloud  # it brings a compiler, which is seldom needed
+
+        snapshot = snapshots.load_nearest(db, session, head.step).parts
+        return to_ply(*Cloud.restore(under("cloud", snapshot)).points())
+    message, parts = stored(db, lineage.read_step(db, session, job.step))
+    if job.kind == "frame":
+        return encode_png(read_mp4(parts["init"] + parts["fragment"])[job.index])
+    size = head.setup.camera.width, head.setup.camera.height
+    return messages.npy(messages.enlarged_depth(message.depth_size, parts["depth"], *size))

@@ -31,8 +31,6 @@ from worldengine_server.stores.listener import Listener
 NO_WORKER = "No worker is running yet. With --redis, start one with `worldengine worker`."
 NO_ACT = "This session has no such act."
 
-_RECHECK_S = 0.5
-
 
 class Service:
     def __init__(self, db: Database, access: Access, limits: Limits) -> None:
@@ -96,7 +94,7 @@ class Service:
                     if time.monotonic() - reached > jobs.PATIENCE_S:
                         raise
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_RECHECK_S):
+                    async with asyncio.timeout(jobs.RECHECK_S):
                         await woken.wait()
                 woken.clear()
         finally:

@@ -15,12 +15,13 @@ from worldengine.errors import InvalidInput
 from worldengine.io.scene import open_scene
 from worldengine.settings import Frozen, Prompt, Settings
 from worldengine_server.api.access import digest
+from worldengine_server.api.answers import ask_or_stand_in
 from worldengine_server.api.problems import Failed
 from worldengine_server.api.service import App, Own, Owner, Service
 from worldengine_server.errors import NotFound
 from worldengine_server.schemas import ModelInfo, SessionList, SessionView, Share, Starting
 from worldengine_server.state import cleanup, expiry, jobs
-from worldengine_server.state.database import Database
+from worldengine_server.state.database import Database, new_id
 from worldengine_server.state.records import HEADS, SESSIONS, SHARES, Job, SessionRecord
 from worldengine_server.state.sessions import Requester
 
@@ -74,6 +75,12 @@ class Target(Frozen):
         if step is None or re.fullmatch("[0-9a-f]{1,16}", str(step)):
             return step
         raise ValueError("Give a step's number, from 0, or its id.")
+
+
+class Continuation(Frozen):
+    model: str | None = Field(
+        None, description="Default: the session's if it is served, else the first in `/models`."
+    )
 
 
 TargetBody = Annotated[Target | None, Body()]
@@ -169,6 +176,34 @@ def fork(
     at = body.step if body and step is None else step
     requester = _requester(session.owner, retry_key, session.id, repr(at))
     return view(app.db, app.sessions.fork(requester, session, at))
+
+
+@router.post("/{id}/continue", status_code=201, response_model=SessionView)
+async def continue_session(
+    session: Own,
+    app: App,
+    body: Annotated[Continuation | None, Body()] = None,
+    retry_key: RetryKey = None,
+) -> SessionView | Response:
+    """Start a new world from this one's last picture and its depth, with what is served now."""
+    asked = body.model if body else None
+    served = (await run_in_threadpool(jobs.read_pool, app.db)).models()
+    usual = session.model in served and served[session.model].state != "failed"
+    model = await app.ready_model(asked or (session.model if usual else None))
+    head = await run_in_threadpool(app.sessions.head, session)
+    photo, _ = await ask_or_stand_in(app, session, Job(new_id(), "frame", step=head.step.id))
+    depth, _ = await ask_or_stand_in(app, session, Job(new_id(), "depth", step=head.step.id))
+    size, intrinsics = (model.width, model.height), head.setup.camera.intrinsics
+    scene = await run_in_threadpool(lambda: open_scene(photo, size, depth, intrinsics).to_bytes())
+    settings = head.setup.settings
+    if model.name != session.model:  # the other settings mean something else to another model
+        settings = Settings(seed=settings.seed, collision=settings.collision)
+    requester = _requester(session.owner, retry_key, "continue", session.id, repr(asked))
+    job = Job("", "start", settings=settings, prompt=head.step.prompt)
+    new = await run_in_threadpool(
+        app.sessions.create, requester, model.name, model.fps, scene, job, may_queue=False
+    )
+    return await _started(app, new, None)
 
 
 @router.post("/{id}/share")

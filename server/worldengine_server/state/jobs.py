@@ -1,11 +1,13 @@
 """Asking workers for things: queued jobs, live controls, and admission to the pool."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from worldengine.errors import AtCapacity, ModelUnavailable, WorldEngineError
 from worldengine_server.errors import IdempotencyMismatch, LimitReached, NotFound, Quarantined
 from worldengine_server.schemas import Problem
 from worldengine_server.state.database import Change, Database
+from worldengine_server.state.identity import read_setups
 from worldengine_server.state.pool import Pool
 from worldengine_server.state.records import (
     CONTROLS,
@@ -32,22 +34,35 @@ MAX_QUEUED = 64
 MAX_STRIKES = 3
 PATIENCE_S = 30
 """How long a call waits for a worker or the store to come, or to come back."""
+RECHECK_S = 0.5
+"""How often a waiting call checks that its job still has a worker to wait for."""
 LIVE_KEPT_S = 5.0
 """How long after its last control a session keeps its reserved time or its place in line."""
 
 NO_SESSION = "There is no such session. It may have been deleted, or have expired."
 
 
-def read_pool(db: Database) -> Pool:
+def read_pool(db: Database, about: Sequence[str] = (), gone_s: float = 0) -> Pool:
+    """With the needs of the sessions that wait, and of those that it is `about`.
+
+    Workers that were lost up to `gone_s` ago count as living.
+    """
     now, (leases, workers) = db.now(), db.gather((LEASES, None), (WORKERS, None))
-    return Pool(now, leases, {name: w for name, w in workers.items() if w.expires > now})
+    pool = Pool(now, leases, {name: w for name, w in workers.items() if w.expires > now - gone_s})
+    unplaced = (s for s in about if s not in leases)
+    return replace(pool, setups=read_setups(db, [*pool.waiting(), *unplaced]))
 
 
 def admit(db: Database, session: SessionRecord, may_queue: bool = False) -> None:
-    """Refuse a session that needs a slot, if all are busy and its key has its share of them."""
-    pool, model = read_pool(db), session.model
-    slots, shares = pool.slots(model), pool.shares(model)
-    leases = {other: lease for other, lease in pool.leases.items() if lease.model == model}
+    """Refuse a session that needs a slot, if all are busy and its key has its share of them.
+
+    One that no worker fits is refused too, once a worker that did has had time to come back.
+    """
+    model = session.model
+    pool = read_pool(db, [session.id]).open_to(session.id, model)
+    if not pool.workers and (error := _recent_pool(db, session).unserved(session.id, model)):
+        raise error
+    slots, shares, leases = pool.slots(model), pool.shares(model), pool.leases
     own = [lease for lease in leases.values() if lease.owner == session.owner]
     if len(own) < max(shares.values(), default=0):
         return
@@ -141,16 +156,14 @@ def steps_done(job: Job, head: Head) -> int:
 
 
 def withdraw_if_stranded(db: Database, session: SessionRecord, job: Job) -> None:
-    """Fail a job whose model has gone without a worker, even a loading one, for too long."""
-    if db.now() - job.queued <= PATIENCE_S:
+    """Fail a job that has gone too long without a worker that fits it, even a loading one."""
+    if (waited_s := db.now() - job.queued) < RECHECK_S:
         return
-    served_until = [
-        worker.expires
-        for worker in db.all(WORKERS).values()
-        if (offer := worker.offers.get(session.model)) and offer.info.state != "failed"
-    ]
-    if db.now() - max(served_until, default=0) > PATIENCE_S:
-        error = ModelUnavailable(f"No worker has {session.model}. Start one, then try again.")
+    pool = _recent_pool(db, session)
+    error = pool.unserved(session.id, session.model)
+    if waited_s > PATIENCE_S and not pool.open_to(session.id, session.model).workers:
+        error = error or ModelUnavailable(f"No worker has {session.model}. Start one and retry.")
+    if error:
         head = db.get(HEADS, session.id)
         change = finish(db.change(), session, job, failure(job, head, error))
         wake(change.expect(HEADS, session.id, head), session.id, db.get(LEASES, session.id)).apply()
@@ -213,6 +226,10 @@ def read_head(db: Database, session: SessionRecord) -> Head:
 def check_exists(db: Database, session: SessionRecord) -> None:
     if db.get(SESSIONS, session.id) is None:
         raise NotFound(NO_SESSION)
+
+
+def _recent_pool(db: Database, session: SessionRecord) -> Pool:
+    return read_pool(db, [session.id], gone_s=PATIENCE_S)
 
 
 def _new_lease(session: SessionRecord, now: float) -> Lease:

@@ -2,12 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from worldengine.errors import WorldEngineError
+from worldengine_server.errors import NotServed
 from worldengine_server.messages import Status
 from worldengine_server.schemas import ModelInfo
-from worldengine_server.state.records import Lease, WorkerStatus
+from worldengine_server.state.identity import REMEDY, mismatch
+from worldengine_server.state.records import Lease, SetupRecord, WorkerStatus
 
 LEASE_S = 2.5
 EVICT_AFTER_S = 0.5
@@ -25,6 +28,8 @@ class Pool:
     now: float
     leases: Mapping[str, Lease]
     workers: Mapping[str, WorkerStatus]
+    setups: Mapping[str, SetupRecord] = field(default_factory=dict)
+    """What some sessions need of a worker. Any other fits every worker that has its model."""
 
     def models(self) -> dict[str, ModelInfo]:
         """Each model as the worker that is furthest along with it reports it."""
@@ -41,6 +46,35 @@ class Pool:
 
     def held(self, lease: Lease) -> bool:
         return lease.worker in self.workers
+
+    def fits(self, session: str, model: str, worker: str) -> bool:
+        """Whether the worker has what the session needs, or may have once it has loaded."""
+        offer = self.workers[worker].offers.get(model)
+        if offer is None or offer.info.state == "failed":
+            return False
+        return mismatch(self.setups.get(session), offer) is None
+
+    def open_to(self, session: str, model: str) -> "Pool":
+        """The workers that fit a session, and the leases that compete with it for their slots."""
+        workers = {name: w for name, w in self.workers.items() if self.fits(session, model, name)}
+
+        def competes(other: str, lease: Lease) -> bool:
+            if self.held(lease):
+                return lease.worker in workers
+            return any(self.fits(other, model, name) for name in workers)
+
+        leases = {s: v for s, v in self.leases.items() if v.model == model and competes(s, v)}
+        return replace(self, leases=leases, workers=workers)
+
+    def unserved(self, session: str, model: str) -> WorldEngineError | None:
+        """Why no worker fits the session, if none does although some are ready."""
+        offers = (item for worker in self.workers.values() for item in worker.offers.items())
+        ready = {name: offer for name, offer in offers if offer.info.state == "ready"}
+        if not ready or any(self.fits(session, model, name) for name in self.workers):
+            return None
+        if model in ready:
+            return mismatch(self.setups.get(session), ready[model])
+        return NotServed(f"No worker has {model}. {REMEDY}")
 
     def shares(self, model: str) -> Counter[str]:
         """How many of a model's slots each key holds."""
@@ -61,7 +95,8 @@ class Pool:
         awaited: set[str] = set()  # workers whose time a session further ahead is waiting for
         for session in self.waiting():
             lease = self.leases[session]
-            roomy = [name for name in self._open_workers if load.has_slot(name, lease)]
+            fitting = (name for name in self._open_workers if self.fits(session, lease.model, name))
+            roomy = [name for name in fitting if load.has_slot(name, lease)]
             asked = [name for name in roomy if lease.live(self.now) and name not in awaited]
             timely = [name for name in asked if load.has_time(name, lease.model)]
             if not timely:
@@ -103,21 +138,24 @@ class Pool:
         return evicted
 
     def status(self, session: str, model: str) -> Status:
-        lease, info = self.leases.get(session), self.models().get(model)
+        lease = self.leases.get(session)
         worker = self.workers.get(lease.worker or "") if lease else None
         # Said before the lease runs out, since the takeover then comes at once.
         if worker and worker.expires - self.now < LEASE_S / 2:
             return Status(state="reconnecting")
         if lease and worker and self._served(lease):
             return Status(state="rebuilding" if session in worker.rebuilding else "ready")
-        if info and info.state == "loading":
-            return Status(state="loading", progress=info.progress)
-        if not info or info.state == "failed":
+        if unserved := self.unserved(session, model):
+            return Status(state="unavailable", detail=str(unserved))
+        fitting = self.open_to(session, model)
+        if not (info := fitting.models().get(model)):
             return Status(state="reconnecting")
+        if info.state == "loading":
+            return Status(state="loading", progress=info.progress)
         if session not in (queue := self._queue()):
             lost = lease and lease.worker and not worker
             return Status(state="reconnecting" if lost else "ready")
-        ahead = [waiter for waiter, other in queue.items() if other.model == model]
+        ahead = [waiter for waiter in queue if waiter in fitting.leases or waiter == session]
         return Status(state="queued", place=ahead.index(session) + 1)
 
     def _queue(self) -> dict[str, Lease]:
@@ -129,7 +167,9 @@ class Pool:
         wanting = self.leases[waiter]
         if self.held(wanting):
             return lease.worker == wanting.worker and lease.reserved(self.now)
-        return lease.model == wanting.model and lease.worker in self._open_workers
+        if lease.model != wanting.model or lease.worker not in self._open_workers:
+            return False
+        return self.fits(waiter, wanting.model, lease.worker)
 
     def _served(self, lease: Lease) -> bool:
         return self.held(lease) and (lease.seated or not lease.live(self.now))
@@ -150,9 +190,7 @@ class _Load:
             self._count(lease, 1)
 
     def has_slot(self, worker: str, lease: Lease) -> bool:
-        offer = self._pool.workers[worker].offers.get(lease.model)
-        if offer is None:
-            return False
+        offer = self._pool.workers[worker].offers[lease.model]
         return lease.worker == worker or self._slots[worker][lease.model] < offer.slots
 
     def has_time(self, worker: str, model: str) -> bool:

@@ -15,6 +15,7 @@ from worldengine.errors import DiskFull
 from worldengine_server.errors import StoreUnavailable
 from worldengine_server.state import jobs
 from worldengine_server.state.database import Database, new_id
+from worldengine_server.state.identity import read_setups
 from worldengine_server.state.pool import LEASE_S, Pool
 from worldengine_server.state.records import (
     FENCES,
@@ -227,9 +228,11 @@ class Worker:
     def _hand_over(self, pool: Pool) -> None:
         """Pass sessions on between steps. Jobs that no other worker could take are finished."""
         others = replace(pool, workers={n: w for n, w in pool.workers.items() if n != self.name})
+        others = replace(others, setups=read_setups(self._db, list(self._sessions)))
         for session_id, session in list(self._sessions.items()):
             unfinished = self._db.keys(JOBS.of(session_id))
-            session.leaving = others.slots(session.model) > 0 or not unfinished
+            fitting = others.open_to(session_id, session.model)
+            session.leaving = fitting.slots(session.model) > 0 or not unfinished
             if session.leaving and not session.working:
                 self._release(session_id, even_if_busy=True)
 

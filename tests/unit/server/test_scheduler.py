@@ -9,7 +9,7 @@ from worldengine.models.preview.specs import PREVIEW
 from worldengine_server.messages import Status
 from worldengine_server.schemas import ModelInfo
 from worldengine_server.state.pool import Pool
-from worldengine_server.state.records import Lease, Offer, WorkerStatus
+from worldengine_server.state.records import Lease, Offer, SetupRecord, WorkerStatus
 from worldengine_server.worker.scheduler import Scheduler, live_lead
 
 NOW = 100.0
@@ -35,6 +35,34 @@ def placed(leases, **workers):
 def test_a_session_goes_to_the_least_loaded_worker_that_has_its_model():
     workers = {"a": worker(), "b": worker(), "c": worker(model="x"), "d": worker(draining=True)}
     assert placed({"old": batch("a"), "new": batch()}, **workers) == {"new": "b"}
+
+
+def having(identity="new", estimators=None, **fields):
+    status = worker(**fields)
+    offer = replace(status.offers["m"], identity=identity, estimators=estimators)
+    return replace(status, offers={"m": offer})
+
+
+def world(identity="new", estimator=None):
+    return SetupRecord(None, None, "given", "root", identity, estimator)
+
+
+def test_a_world_waits_for_its_identity_and_its_depth_source_and_holds_nobody_up():
+    setups = {"old": world("old"), "deep": world(estimator="depth-pro"), "plain": world()}
+    leases = {session: batch(since=n) for n, session in enumerate(setups)}
+    pool = Pool(NOW, leases, {"a": having(estimators=("layout",), slots=1)}, setups)
+    assert list(pool.placements) == ["plain"]
+    assert "made with old" in pool.status("old", "m").detail
+    assert "from depth-pro" in pool.status("deep", "m").detail
+    assert "No worker has gone" in pool.status("other", "gone").detail
+
+    full = replace(pool, leases=leases | pool.placements | {"next": batch(since=9)})
+    assert full.status("next", "m") == Status(state="queued", place=1)
+    assert not replace(pool, leases=leases | pool.placements).slot_wanted("plain", idle_s=60)
+
+    workers = {"b": having("old"), "c": having(estimators=("layout", "depth-pro"))}
+    placements = replace(pool, workers=pool.workers | workers).placements
+    assert [placements[session].worker for session in setups] == ["b", "c", "a"]
 
 
 def test_a_session_stays_until_its_worker_is_lost():
