@@ -1,4 +1,4 @@
-"""Kernels for attention without a mask. Shapes: B batch, L tokens, N heads, E head size."""
+"""Kernels for attention. Shapes: B batch, L tokens, N heads, E head size."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,16 +27,21 @@ _BACKENDS = {
 _LIBRARIES = {"flash-3": "flash_attn_interface", QUANTISED: "sageattention"}
 
 
-def _torch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _torch(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
     by_head = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return F.scaled_dot_product_attention(*by_head).transpose(1, 2)
+    return F.scaled_dot_product_attention(*by_head, bias).transpose(1, 2)
 
 
-def _preferring(first: SDPBackend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _preferring(first: SDPBackend, *tensors: Tensor) -> Tensor:
     """The others stay allowed, since the choice also binds any other thread while it lasts."""
     order = dict.fromkeys([first, *_BACKENDS.values(), SDPBackend.MATH])
     with sdpa_kernel(list(order), set_priority=True):
-        return _torch(query, key, value)
+        return _torch(*tensors)
+
+
+def biased(query: Tensor, key: Tensor, value: Tensor, bias_BNLL: Tensor) -> Tensor:
+    """No tuning checks this one, so it prefers the kernel that has long taken a bias everywhere."""
+    return _preferring(SDPBackend.EFFICIENT_ATTENTION, query, key, value, bias_BNLL)
 
 
 def _jittered(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from worldengine.runtime.attention import KERNELS
+from worldengine.runtime.attention import KERNELS, biased
 from worldengine.runtime.tuning import ACTIVE
 
 _THETA = 10_000.0
@@ -71,8 +71,9 @@ def attend_with_bias(
     query_BLNE: Tensor, key_BLNE: Tensor, value_BLNE: Tensor, bias_BNLL: Tensor | None
 ) -> Tensor:
     """The bias is added to the scores."""
-    query, key, value = (x.transpose(1, 2) for x in (query_BLNE, key_BLNE, value_BLNE))
-    return F.scaled_dot_product_attention(query, key, value, bias_BNLL).transpose(1, 2).flatten(2)
+    if bias_BNLL is None:
+        return attend(query_BLNE, key_BLNE, value_BLNE)
+    return biased(query_BLNE, key_BLNE, value_BLNE, bias_BNLL).flatten(2)
 
 
 def repeated_key_bias(keys: int, repeats: int, like: Tensor) -> Tensor:
