@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from worldengine.actions import Matrix
 from worldengine.errors import WorldEngineError
+from worldengine.runtime.tuning import TuningReport
 from worldengine.settings import Settings
 from worldengine_server.errors import STATUS
 
@@ -24,6 +25,11 @@ CameraPose = Annotated[
 StepNumber = Annotated[int, Field(description="How many steps lead here.", examples=[8])]
 StepId = Annotated[
     str, Field(description="Names the step for good.", examples=["c41d07be92aa6f35"])
+]
+
+
+Warnings = Annotated[
+    tuple[str, ...], Field(description="A sentence for each setting or prompt text with no effect.")
 ]
 
 
@@ -74,6 +80,7 @@ class SessionView(BaseModel):
     frame_url: str = Field(description="The current frame, as a lossless PNG.")
     depth_url: str = Field(description="Its depth, as float32 metres in a `.npy` file.")
     thumbnail_url: str
+    warnings: Warnings = ()
 
 
 class Starting(BaseModel):
@@ -111,6 +118,7 @@ class ActResult(BaseModel):
         description="Seconds by stage, summed over the steps. `model` is all that the engine took.",
         examples=[{"model": 0.36, "encode": 0.13}],
     )
+    warnings: Warnings = ()
 
 
 class Share(BaseModel):
@@ -141,6 +149,7 @@ class ModelInfo(BaseModel):
     memory: bool = Field(description="The default of the `memory` setting.")
     depth_source: str | None = Field(None, description="Used for a photo that brings no depth.")
     realtime: float | None = Field(None, description="Seconds of video made in a second.")
+    tuning: TuningReport | None = Field(None, description="What a GPU model chose for its card.")
 
 
 class ModelList(BaseModel):

@@ -37,7 +37,8 @@ def _compiled_code_outlives_the_run():
 def uncompiled(model):
     """With CUDA graphs; the time to compile is kept for the full-size models."""
     engine = tiny_engine(model, device=DEVICE)
-    open_accelerator(engine.runtime).compiler = None
+    accelerator = open_accelerator(engine.runtime)
+    accelerator.compiler, accelerator.candidates = None, {}
     return engine
 
 
@@ -71,13 +72,25 @@ def test_block_sparse_epipolar_layers_agree_with_the_cpu():
     torch.testing.assert_close(result.cpu(), expected, atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.parametrize(("model", "seconds"), [("magicworld-fast", 60), ("magicworld", 15)])
-def test_full_size_in_20_gb_agrees_with_eager(model, seconds):
-    options = {"device": DEVICE, "cache": CACHE}
-    report = run(Plan(model, options, seconds=seconds, compare=True, memory_cap_gb=20))
+def benchmark(name, model, **plan):
+    """From a real photo to H.264, on the tuned path."""
+    report = run(Plan(model, {"device": DEVICE, "cache": CACHE}, **plan))
     show(report)
     RESULTS.mkdir(parents=True, exist_ok=True)
-    (RESULTS / f"{model}.json").write_text(json.dumps(asdict(report), indent=2))
-    rows = {row.path: row for row in report.rows}
+    (RESULTS / f"{name}.json").write_text(json.dumps(asdict(report), indent=2))
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    return {row.path: row for row in report.rows}
+
+
+@pytest.mark.parametrize(("model", "seconds"), [("magicworld-fast", 60), ("magicworld", 15)])
+def test_full_size_agrees_with_eager(model, seconds):
+    rows = benchmark(model, model, seconds=seconds, compare=True)
     assert not any(note.startswith("Running without") for note in rows["default"].notes)
     assert rows["eager"].psnr_db > BFLOAT16_DB
+
+
+@pytest.mark.parametrize(("model", "gb"), [("magicworld-fast", 12), ("magicworld", 8)])
+def test_full_size_fits_the_smallest_card(model, gb):
+    """The cap binds only torch's own memory, so it leaves 0.5 GB of the card for CUDA's."""
+    rows = benchmark(f"{model}-{gb}gb", model, seconds=0, baseline=False, memory_cap_gb=gb - 0.5)
+    assert rows["default"].peak_memory_gb < gb

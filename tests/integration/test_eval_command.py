@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from typer.testing import CliRunner
 
 from tests.support.browser import Visitor, chromium
+from worldengine.runtime import progress
 from worldengine.samples import SAMPLES
 from worldengine_server.cli import build
 
@@ -34,6 +35,12 @@ def test_memory_brings_preview_back_to_the_photo(output):
     assert list(on) == ["fidelity", "revisit", "camera", "worldbench"]
     assert on["revisit"]["all"]["return_psnr"] > 40 > off["revisit"]["all"]["return_psnr"]
     assert off["fidelity"]["all"]["psnr"] < 40
+
+
+def test_progress_shows_without_a_terminal(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "LINE_EVERY_S", 0.02)
+    result = run(SAMPLES["trail"].image, "-o", tmp_path, "--suite=revisit")
+    assert "Walking: 33% after" in result.output
 
 
 def test_the_report_plays_its_videos_side_by_side_and_shows_names_as_text(output):

@@ -42,7 +42,7 @@ def test_doctor_lists_differing_tensors_and_samples_the_sound_model(run, tmp_pat
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     tensors["stray.weight"] = tensors.pop("blocks.1.ffn.0.bias")
     save_file(tensors, file)
-    models = ["--model=magicworld", "--model=magicworld-fast", "--size=48x32"]
+    models = ["--model=magicworld", "--model=magicworld-fast", "--size=48x32", "--device=cpu"]
     status, output = run("doctor", "--weights", weights, *models, CC="false")
     assert status == 1
     assert all(text in output for text in ("stray.weight", "blocks.1.ffn.0.bias", "FAIL  compiler"))

@@ -55,7 +55,7 @@ def clips(tmp_path_factory):
 @pytest.fixture(scope="module")
 def options(tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
-    return {"weights": tiny_weights(), "depth_model": "layout", "cache": cache}
+    return {"weights": tiny_weights(), "depth_model": "layout", "cache": cache, "device": "cpu"}
 
 
 @pytest.fixture
@@ -152,6 +152,7 @@ def test_two_processes_resume_and_do_what_one_does_and_the_result_serves(tune, c
             "worldengine_server",
             *command,
             *changes,
+            "--device=cpu",
         ],
         env=os.environ | {"XDG_CACHE_HOME": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"},
         check=True,
@@ -160,7 +161,7 @@ def test_two_processes_resume_and_do_what_one_does_and_the_result_serves(tune, c
     state = load_file(two / "training" / "state.safetensors")
     torch.testing.assert_close(state, one, rtol=1e-3, atol=1e-4)
 
-    flags = "--size", "48x32", "--weights", str(tiny_weights())
+    flags = "--device=cpu", "--size=48x32", "--weights", str(tiny_weights())
     with serve(tmp_path, *flags, models=[str(two)]) as server:
         session = server.create(SAMPLES["street"].image, model="two")
         video = server.get(server.act(session, keys="wd")["video_url"])

@@ -84,7 +84,7 @@ def write_weights(folder, vectors=VECTORS):
             config["in_dim"] = shapes["patch_embedding.weight"][1]
             del config["clip_dim"]
             (path.parent / "config.json").write_text(json.dumps(config))
-    _write_tokenizer(folder / FROZEN / "google/umt5-xxl", cases["config"]["umt5"]["vocab"])
+    write_tokenizer(folder / FROZEN / "google/umt5-xxl", cases["config"]["umt5"]["vocab"])
     return folder
 
 
@@ -96,7 +96,7 @@ def tiny_weights():
     return write_weights(folder)
 
 
-def _write_tokenizer(folder, size):
+def write_tokenizer(folder, size):
     """A token for each letter, so only a prompt's first eleven letters reach the tiny models."""
     pieces = ["<pad>", "</s>", "<unk>", " ", *string.ascii_lowercase, *string.digits][:size]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}

@@ -41,6 +41,9 @@ class Runtime:
     _shared: dict[Hashable, Any] = field(default_factory=dict)
     _locks: dict[Hashable, Lock] = field(default_factory=dict)
 
+    def has(self, key: Hashable) -> bool:
+        return key in self._shared
+
     def shared(self, key: Hashable, build: Callable[[], T]) -> T:
         """Build once for each key, so that models share their frozen encoders."""
         with self._locks.setdefault(key, Lock()):

@@ -11,7 +11,7 @@ from worldengine.settings import Options
 from worldengine_server.cli.options import engine_options
 
 
-@engine_options("weights", "depth_model")
+@engine_options("device", "weights", "depth_model")
 def train(
     recipe: Annotated[str, Argument(help="A recipe's name. An unknown one lists them.")],
     out: Annotated[Path, Option(help="The model folder to write. A run found there resumes.")],

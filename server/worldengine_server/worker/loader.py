@@ -9,6 +9,7 @@ from threading import Thread
 
 from worldengine.errors import DiskFull, HubUnreachable, WorldEngineError
 from worldengine.family import ModelSpec, Work
+from worldengine.geometry.depth.sources import WEIGHTLESS, try_usual_network
 from worldengine_server.schemas import Loading
 from worldengine_server.worker.models import Models
 
@@ -62,10 +63,11 @@ class Loader:
                     self._try(spec, self._make_ready)
             self._load_large([spec for spec in specs if spec.gpu_gb])
             specs, self._to_retry = self._to_retry, []
-            if not specs:
+            if not (specs or self._guessing()):
                 return
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, LAST_RETRY_S)
+            self._retry_depth()
 
     def _load_large(self, specs: list[ModelSpec]) -> None:
         if fetched := [spec for spec in specs if self._try(spec, self._engine.fetch)]:
@@ -91,10 +93,29 @@ class Loader:
         self._models.offer(name)
         self._changed()
 
+    def _guessing(self) -> list[str]:
+        """The ready models that guess depth, because no network could be downloaded."""
+        if self._engine.runtime.options.depth_model:
+            return []
+        ready = map(self._engine.load, self._models.named("ready"))
+        return [
+            m.spec.name for m in ready if not m.spec.depth_model and m.estimator.name in WEIGHTLESS
+        ]
+
+    def _retry_depth(self) -> None:
+        if before := self._guessing():
+            try:
+                try_usual_network(self._engine.runtime)
+            except WorldEngineError as error:
+                log.error("Cannot load the depth network: %s", error)
+            for name in set(before) - set(self._guessing()):
+                self._try(self._engine.spec(name), self._make_ready)
+
     def _try(self, spec: ModelSpec, action: Callable[[str], object]) -> bool:
         """Do one part of a model's loading. If that fails, the model has failed."""
         self._models.loading = spec.name
-        self._update(spec.name, state="loading", error=None)
+        if spec.name in self._models.named("failed"):
+            self._update(spec.name, state="loading", error=None)
         try:
             action(spec.name)
         except Exception as error:

@@ -11,6 +11,7 @@ from typing import Any
 from worldengine.engine import Engine
 from worldengine.errors import GroupLost
 from worldengine.family import default_models
+from worldengine.geometry.depth.sources import names_at_hand
 from worldengine_server.schemas import Loading, ModelInfo
 from worldengine_server.state.records import Offer
 from worldengine_server.worker.config import WorkerConfig
@@ -63,9 +64,12 @@ class Models:
         """Tell the pool that a loaded model is ready, and which worlds it can continue."""
         loaded = self.engine.load(name)
         generator, depth = loaded.generator, loaded.estimator.name
-        self.update(name, state="ready", progress=None, depth_source=depth)
+        self.update(name, state="ready", progress=None, depth_source=depth, tuning=generator.tuning)
         slots = min(self._slots, generator.capacity)
-        self.offers[name] = Offer(self.offers[name].info, slots, generator.identity)
+        estimators = (
+            None if loaded.spec.gives_depth else (depth, *names_at_hand(self.engine.runtime))
+        )
+        self.offers[name] = Offer(self.offers[name].info, slots, generator.identity, estimators)
         log.info("%s is ready", name, extra={"slots": slots, "depth": depth})
         if generator.tuning:
             log.info("%s", generator.tuning)

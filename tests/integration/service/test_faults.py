@@ -57,7 +57,7 @@ def hold_mid_step(walks, threads):
 
 
 def test_no_step_is_lost_or_doubled_and_the_frames_are_the_same(tmp_path):
-    options = f"--weights={tiny_weights()}", "--size={}x{}".format(*SIZE)
+    options = "--device=cpu", f"--weights={tiny_weights()}", "--size={}x{}".format(*SIZE)
     gates = tmp_path / "gates"
     env = {"XDG_CACHE_HOME": str(tmp_path), "TEST_GATES": str(gates)}
     with cluster(tmp_path) as pool, ThreadPoolExecutor(3) as threads, ExitStack() as stack:

@@ -10,7 +10,7 @@ from worldengine.io.video import read_mp4
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    options = f"--weights={tiny_weights()}", "--size={}x{}".format(*SIZE)
+    options = "--device=cpu", f"--weights={tiny_weights()}", "--size={}x{}".format(*SIZE)
     env = {"XDG_CACHE_HOME": str(folder)}
     with serve(folder, *options, models=RELEASED, env=env) as server:
         yield server
@@ -25,6 +25,15 @@ def test_a_photo_becomes_an_mp4(server, model):
     assert frames.shape == (count, SIZE[1], SIZE[0], 3)
     assert len(first["poses"] + second["poses"]) == count
     assert frames.std(axis=0).mean() > 1
+
+
+def test_the_answers_say_what_had_no_effect(server):
+    session = server.create(model="magicworld-fast", steps=1, guidance=3, prompt="a trail")
+    idle = "The setting guidance has no effect on magicworld-fast."
+    assert server.session(session)["warnings"] == [idle]
+    cut = "The prompt is too long for magicworld-fast: its last 4 tokens have no effect."
+    assert server.act(session, keys="w", prompt="a trail at dusk")["warnings"] == [idle, cut]
+    assert server.session(server.create(model="magicworld", guidance=3))["warnings"] == []
 
 
 @pytest.mark.parametrize("model", ["magicworld", "magicworld-fast"])

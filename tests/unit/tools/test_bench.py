@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from functools import partial
@@ -9,6 +10,7 @@ from tests.support.checkpoints import SIZE, tiny_weights
 from worldengine.errors import InvalidInput
 from worldengine.models.magicworld import seeded
 from worldengine.models.wan.dit import DiTConfig
+from worldengine.runtime import progress
 from worldengine.tools.bench import run as bench_run
 from worldengine.tools.bench.measure import Plan
 from worldengine.tools.bench.run import run
@@ -62,6 +64,15 @@ def test_without_weights_it_runs_seeded_ones_and_says_so(monkeypatch):
     report = run(Plan("magicworld-fast", options, {"steps": 1}, seconds=0))
     assert report.weights == "seeded"
     assert [round(row.fps * row.seconds) for row in report.rows] == [160, 80]
+
+
+def test_a_slow_run_shows_progress_in_a_log_and_names_the_refresh_pass(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LINE_EVERY_S", 0.02)
+    options = {"weights": tiny_weights(), "size": (16, 16), "depth_model": "layout"}
+    plan = Plan("magicworld-fast", options | {"device": "cpu"}, {"steps": 1}, 0, baseline=False)
+    (row,) = run(plan).rows
+    assert re.search(r"Timing magicworld-fast: \d+% .* of at least 14\n", capsys.readouterr().err)
+    assert row.stages_ms["refresh"] > row.stages_ms["remember"]
 
 
 def test_a_memory_cap_is_never_silently_ignored():

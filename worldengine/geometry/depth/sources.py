@@ -9,6 +9,7 @@ from worldengine.geometry.depth.layout import LayoutDepth
 from worldengine.geometry.depth.relief import ReliefDepth
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.files import APACHE, Files
+from worldengine.runtime.hub import fetch, find
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,8 @@ def open_depth_source(wanted: str | None, runtime: Runtime) -> DepthSource:
     """The operator's choice, else the one `wanted` by the model, else the best at hand."""
     if required := runtime.options.depth_model or wanted:
         return _open(required, runtime)
-    return runtime.shared(("depth", None), lambda: _best_at_hand(runtime))
+    runtime.shared(("depth", None), lambda: try_usual_network(runtime))
+    return _open(_USUAL, runtime) if runtime.has(("depth", _USUAL)) else WEIGHTLESS["relief"]
 
 
 def depth_files(wanted: str | None, runtime: Runtime) -> Files | None:
@@ -36,15 +38,29 @@ def depth_files(wanted: str | None, runtime: Runtime) -> Files | None:
     return NETWORKS.get(runtime.options.depth_model or wanted or _USUAL)
 
 
-def _best_at_hand(runtime: Runtime) -> DepthSource:
-    from worldengine.runtime.hub import fetch
-
+def try_usual_network(runtime: Runtime) -> None:
+    """From its first success on, the best source at hand is that network."""
     try:
         fetch(NETWORKS[_USUAL], runtime)
     except ModelUnavailable as error:
         log.warning("There is no depth network, so depth is a guess (relief). %s", error)
-        return WEIGHTLESS["relief"]
-    return _open(_USUAL, runtime)
+    else:
+        _open(_USUAL, runtime)
+
+
+def names_at_hand(runtime: Runtime) -> list[str]:
+    """The sources that need no download."""
+    return [*WEIGHTLESS, *(name for name, files in NETWORKS.items() if find(files, runtime))]
+
+
+def same_source(name: str, runtime: Runtime) -> DepthSource:
+    """The source that a stored world began with. Any other would change its frames."""
+    if name not in names_at_hand(runtime):
+        raise ModelUnavailable(
+            f"This world's depth comes from {name}, which is not on this machine. The world goes "
+            f"on once it is: run `worldengine download --depth-model {name}`."
+        )
+    return _open(name, runtime)
 
 
 def _open(choice: str, runtime: Runtime) -> DepthSource:
@@ -55,8 +71,6 @@ def _open(choice: str, runtime: Runtime) -> DepthSource:
         raise InvalidInput(f"There is no depth model {choice!r}. Choose {names} or a folder.")
 
     def build() -> DepthSource:
-        from worldengine.runtime.hub import fetch
-
         folder = fetch(NETWORKS[choice], runtime) if choice in NETWORKS else Path(choice)
 
         from worldengine.geometry.depth.networks import load

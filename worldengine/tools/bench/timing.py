@@ -10,6 +10,7 @@ from time import perf_counter
 import numpy as np
 
 from worldengine.arrays import Pixels, Pose
+from worldengine.runtime.progress import reporting
 from worldengine.world import World
 
 Encode = Callable[[Pixels, int], object]
@@ -54,11 +55,12 @@ def time_steps(worlds: Sequence[World], seconds: float, encode: Encode | None) -
             encode(video, spec.fps)
         return perf_counter() - asked, perf_counter() - begun
 
-    started = perf_counter()
-    with ThreadPoolExecutor(1) as encoder:
+    started, least = perf_counter(), 2 * period  # since the first period has no history
+    with ThreadPoolExecutor(1) as encoder, reporting(None, f"Timing {spec.name}", 100) as advance:
         for number in count():
-            # Two periods at least, since the first has no history.
-            if number % period == 0 and number > period and perf_counter() - started >= seconds:
+            share = min(number / least, (perf_counter() - started) / seconds if seconds else 1)
+            advance.reach(int(100 * share), f"step {number + 1} of at least {least}")
+            if number % period == 0 and share >= 1:
                 break
             keys = _KEYS[frames // (2 * spec.fps) % len(_KEYS)]
             for world in worlds:

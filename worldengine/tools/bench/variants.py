@@ -17,6 +17,7 @@ from worldengine.models.magicworld.flops import flops_per_frame
 from worldengine.models.magicworld.specs import WanSpec
 from worldengine.runtime.accelerator import Accelerator, open_accelerator
 from worldengine.runtime.attention import is_installed
+from worldengine.runtime.probe import require_gpu
 from worldengine.runtime.progress import reporting
 from worldengine.settings import Settings
 from worldengine.tools.bench.communication import communication_share
@@ -28,8 +29,8 @@ from worldengine.tools.evaluation.metrics import psnr
 
 def run_variants(plan: Plan, report: Report) -> None:
     engine = Engine(plan.model, **_with(plan, turbo=()).options)
-    spec, runtime, accelerator = engine.spec(), engine.runtime, open_accelerator(engine.runtime)
-    named = spec.folder or runtime.options.weights
+    spec, accelerator = engine.spec(), open_accelerator(engine.runtime)
+    require_gpu(spec.name, engine.runtime.options.device, 0)
     if accelerator.device.type == "cuda":
         report.hardware = torch.cuda.get_device_name(accelerator.device)
         if plan.memory_cap_gb:
@@ -38,16 +39,11 @@ def run_variants(plan: Plan, report: Report) -> None:
             torch.cuda.set_per_process_memory_fraction(share, accelerator.device)
     elif plan.memory_cap_gb:
         raise InvalidInput("A memory cap needs a CUDA GPU.")
-    elif not (named or runtime.options.device):
-        raise InvalidInput(
-            f"There is no CUDA GPU, and {spec.name} would take hours. To run it all the same, "
-            "give --device cpu and a small --size."
-        )
     report.matrix_tflops = _matrix_rate(accelerator) / 1e12
 
     label = " + ".join(sorted(plan.options.get("turbo", ()))) or "default"
     first, parts = _add_row(label, plan, report)
-    if (devices := runtime.options.parallel) > 1:
+    if (devices := engine.runtime.options.parallel) > 1:
         _add_row(
             "one device", _with(replace(plan, seconds=plan.seconds / 6), parallel=1), report, first
         )
@@ -103,7 +99,7 @@ def _add_row(
 
 def _annotate(row: Row, plan: Plan, engine: Engine, report: Report) -> None:
     accelerator, model = open_accelerator(engine.runtime), engine.load().generator
-    row.notes += accelerator.setbacks
+    row.notes += [*accelerator.setbacks, *[str(model.tuning)] * bool(model.tuning)]
     devices, on_gpu = engine.runtime.options.parallel, accelerator.device.type == "cuda"
     if on_gpu:
         row.peak_memory_gb = torch.cuda.max_memory_reserved(accelerator.device) / 1e9

@@ -11,7 +11,7 @@ from time import monotonic
 
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -32,7 +32,7 @@ class Task(nn.Module):
 class Trainer:
     def __init__(self, task: Task, schedule: Schedule):
         self.task, self.schedule = task, schedule
-        on_gpu = torch.cuda.is_available()
+        on_gpu = PartialState().device.type == "cuda"
         self.accelerator = Accelerator(cpu=not on_gpu, mixed_precision="bf16" if on_gpu else "no")
         task.to(self.accelerator.device)
         if (processes := self.accelerator.num_processes) > 1:

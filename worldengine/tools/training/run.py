@@ -11,7 +11,6 @@ from shutil import copymode
 from statistics import fmean
 from typing import Any
 
-import torch
 from accelerate import PartialState
 from rich.console import Console
 from safetensors.torch import save_file
@@ -26,6 +25,7 @@ from worldengine.models.magicworld.specs import ChunkConfig, WanSpec
 from worldengine.models.magicworld.transformer import load_dit
 from worldengine.models.wan.encoders import open_encoders
 from worldengine.runtime.context import Runtime
+from worldengine.runtime.probe import choose_device, require_gpu
 from worldengine.runtime.progress import reporting, tracked
 from worldengine.samples import SAMPLES
 from worldengine.settings import Options, validated
@@ -45,7 +45,11 @@ _PATIENCE = timedelta(hours=6)  # for the process with the most footage to prepa
 
 def train(recipe: Recipe, out: Path, clips: Path | None = None, **options: Any) -> None:
     """Train, or resume, in `out`. Keywords are the fields of `settings.Options`."""
-    cluster = PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
+    if (device := options.get("device")) not in (None, "cpu", "cuda"):
+        raise InvalidInput("Train with --device cpu or cuda; CUDA_VISIBLE_DEVICES picks the GPUs.")
+    if isinstance(recipe, FineTuneRecipe):
+        require_gpu(recipe.base, device, 0)
+    cluster = PartialState(cpu=choose_device(device) == "cpu", timeout=_PATIENCE)
     console = Console(stderr=True, quiet=not cluster.is_main_process, markup=False, soft_wrap=True)
     options |= {"device": str(cluster.device), "eager": True}
     task: Task
