@@ -29,7 +29,7 @@ def full_size(part):
     noise = torch.randn(2**22 + 1, generator=torch.Generator().manual_seed(0))
     for name, shape in shapes.items():
         count, is_gain = math.prod(shape), len(shape) == 1 or name.endswith("gamma")
-        values = noise.roll(len(name) * count)[:count] / math.sqrt(count / shape[0])
+        values = noise.roll(len(name) * count)[:count] / math.sqrt(math.prod(shape[1:]))
         values = 0.02 * values + (not name.endswith("bias")) if is_gain else values
         values = values.to(dtype).repeat(-(-count // len(values)))[:count]
         yield name, values.view(shape)
@@ -47,7 +47,7 @@ def write(folder, part):
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("full-size")
-    for part in ("umt5", "wan-vae", "clip", "magicworld", "magicworld-fast"):
+    for part in ("wan-vae", "clip", "magicworld", "magicworld-fast", "umt5"):
         write(folder / "hub", part)
     write_tokenizer(folder / "hub" / FROZEN / "google/umt5-xxl", 40)
     for model in ("magicworld", "magicworld-base"):
