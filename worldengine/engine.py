@@ -27,10 +27,12 @@ from worldengine.family import (
     gpu_needs,
     resolve,
 )
-from worldengine.geometry.cloud import Cloud
 from worldengine.geometry.depth.base import DepthSource
-from worldengine.geometry.depth.completion import complete
 from worldengine.geometry.depth.sources import depth_files, open_depth_source
+from worldengine.io.equirectangular import Projection
+from worldengine.io.first_cloud import first_cloud
+from worldengine.io.inputs import open_input
+from worldengine.io.photo import File
 from worldengine.io.scene import Intrinsics, Scene, Source, open_scene
 from worldengine.runtime.context import OnLoss, Progress, Runtime
 from worldengine.runtime.files import Files
@@ -54,20 +56,11 @@ class LoadedModel:
     """The settings of a new world that gives none."""
 
     def start(self, scene: Scene, prompt: str, settings: Settings) -> World:
-        camera, source = scene.camera, "given"
-        if scene.depth is None:
-            estimate = self.estimator.estimate(scene.image, camera)
-            depth_HW, source = estimate.depth, self.estimator.name
-            if estimate.focal_px and not scene.calibrated:
-                depth_HW = estimate.refocused(camera, estimate.focal_px)
-                camera = Camera.centred(camera.width, camera.height, estimate.focal_px)
-        else:
-            depth_HW = complete(scene.depth)
-
-        cloud = Cloud.of_photo(scene.image, depth_HW, camera)
+        first = first_cloud(scene, self.estimator, frame_alone=not self.spec.gives_depth)
+        camera, source = first.camera, "given" if scene.has_depth else self.estimator.name
         return World(
             WorldSetup(self.spec, self.generator.identity, settings, camera, source),
-            WorldState(0, prompt, np.eye(4), scene.image, depth_HW, 1.0, cloud),
+            WorldState(0, prompt, np.eye(4), scene.image, first.depth, 1.0, first.cloud),
             self.generator.start(scene.image, camera, settings),
             self.estimator,
         )
@@ -185,26 +178,35 @@ class Engine:
 
     def start(
         self,
-        photo: Source | Scene | None,
+        photo: Source | Scene | None = None,
         *,
         model: str | None = None,
         prompt: str = "",
         depth: Source | None = None,
         intrinsics: Intrinsics | None = None,
+        projection: Projection | None = None,
+        clip: File | None = None,
         **settings: Any,
     ) -> World:
-        """Start a world from a photo or, where the model can, from `prompt` alone.
+        """Start a world from a photo, a posed `clip` or, where the model can, `prompt` alone.
 
         Further keywords are the fields of `settings.Settings`.
         """
         spec, chosen = self.spec(model), self.settings(model, **settings)
         prompt = checked_prompt(prompt)
+        if not isinstance(photo, Scene):
+            photo = open_input(
+                photo,
+                (spec.width, spec.height),
+                depth=depth,
+                intrinsics=intrinsics,
+                projection=projection,
+                clip=clip,
+            )
         if photo is None:
             camera = Camera.centred(spec.width, spec.height)
             image, depth_HW = self.load(model).generator.imagine(prompt, camera, chosen)
             photo = Scene(image, camera, calibrated=True, depth=depth_HW)
-        elif not isinstance(photo, Scene):
-            photo = open_scene(photo, (spec.width, spec.height), depth, intrinsics)
         return self.load(model).start(photo, prompt, chosen)
 
     def restore(self, snapshot: Mapping[str, bytes]) -> World:

@@ -5,7 +5,7 @@ writes only the difference between one snapshot and the next.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 FORMAT = 1
 
 Snapshot = dict[str, bytes]
+Part = TypeVar("Part")
 
 
 def pack(**arrays: NDArray[Any]) -> bytes:
@@ -28,7 +29,7 @@ def nest(folder: str, parts: Snapshot) -> Snapshot:
     return {f"{folder}/{name}": part for name, part in parts.items()}
 
 
-def under(folder: str, parts: Mapping[str, bytes]) -> Snapshot:
+def under(folder: str, parts: Mapping[str, Part]) -> dict[str, Part]:
     """The inverse of `nest`."""
     prefix = f"{folder}/"
     return {k.removeprefix(prefix): part for k, part in parts.items() if k.startswith(prefix)}

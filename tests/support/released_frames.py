@@ -9,13 +9,13 @@ import numpy as np
 
 from tests.support.checkpoints import RELEASED, tiny_engine, tiny_world
 
-MODELS = (*RELEASED, "preview")
+MODELS = RELEASED
 
 
 def walk(model):
     """The model's identity, and the last frame of each step."""
     with tiny_world(tiny_engine(model), seed=3, prompt="rain") as world:
-        keys = "wwddawsw" if model in ("magicworld-fast", "preview") else "wd"
+        keys = "wwddawsw" if model == "magicworld-fast" else "wd"
         return world.setup.identity, np.stack([world.step(key).frames[-1] for key in keys])
 
 

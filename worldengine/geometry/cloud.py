@@ -20,6 +20,9 @@ MAX_TILES = 16_384
 """4.2 million points in 33 MB: ten whole frames at 832×480. Real views may exceed it."""
 MAX_PATCHES = 256
 
+_SIGHT_LINE_RAD = {False: 0.03, True: 0.5}
+"""It is wide for the views of a clip, whose errors of depth would otherwise hide one another."""
+
 
 @dataclass(frozen=True)
 class Render:
@@ -71,30 +74,41 @@ class Cloud:
     def of_photo(cls, image: Pixels, depth: Depth, camera: Camera) -> Self:
         return cls((Patch.cut(image, depth, np.eye(4), camera, real=True),))
 
+    @cached_property
+    def is_clip(self) -> bool:
+        """Whether the user gave views from more than one position."""
+        return len({patch.pose[:3, 3].tobytes() for patch in self.patches if patch.real}) > 1
+
     def real(self) -> "Cloud":
         """Only what the user gave."""
         return Cloud(tuple(patch for patch in self.patches if patch.real))
 
     def render(
-        self, pose: Pose, camera: Camera, bridged: bool = False, coloured: bool = True
+        self,
+        pose: Pose,
+        camera: Camera,
+        bridged: bool = False,
+        coloured: bool = True,
+        depth_tolerance: float = np.inf,
     ) -> Render:
         """`bridged` is for a whole picture.
 
         It fills the space behind edges with the far side's colour, and draws a surface however
-        much it is enlarged.
+        much it is enlarged. Surfaces are simplified as far as the picture does not show it and
+        their depth stays within the share `depth_tolerance`.
         """
         canvas = Canvas.blank(camera.width, camera.height, 3 * coloured)
         meshes = [(p.corners_N2, p.colour_NSS3, p.inverse_NSS, *p.mesh) for p in self.patches]
         warps_N54 = warps(self.patches, pose, camera)
         order: list[int] = np.argsort(self.separations(pose), kind="stable").tolist()
+        sight_lines_rad = [_SIGHT_LINE_RAD[p.real and self.is_clip] for p in self.patches]
 
         def draw(top: int, bottom: int) -> None:
             rows, raised_N54 = canvas.rows(top, bottom), warps_N54.copy()
             raised_N54[:, 1] -= top * raised_N54[:, 2]
             for owner in order:
-                draw_patch(
-                    rows, owner, *meshes[owner], raised_N54[owner], float(camera.fx), bridged
-                )
+                view = raised_N54[owner], float(camera.fx), bridged, sight_lines_rad[owner]
+                draw_patch(rows, owner, *meshes[owner], *view, depth_tolerance)
 
         middle = camera.height // 2
         lower = Lazy(lambda: draw(middle, camera.height)).start()

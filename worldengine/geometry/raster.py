@@ -17,8 +17,6 @@ EDGE_RATIO = 1.04
 """Neighbouring points whose depths differ by more than this may lie on different things."""
 _AHEAD = 0.02
 """The least share of its old depth at which a point is drawn."""
-_SIGHT_LINE_RAD = 0.03
-"""What was seen from here hides anything later that lies this close to the line of sight."""
 
 FADE_FROM, FADE_TO = 4.0, 7.0
 """A surface fades as it comes this many times nearer than it was when seen: it is a blur."""
@@ -89,11 +87,17 @@ def draw_patch(
     warp_54: NDArray[np.float64],
     focal_px: float,
     bridge_gaps: bool,
+    sight_line_rad: float,
+    depth_tolerance: float,
 ) -> None:
-    """`warp_54` is described at `_vertex`. Draw older patches first: they outrank later ones."""
+    """`warp_54` is described at `_vertex`. A patch outranks those that are drawn after it.
+
+    It hides all of theirs that lies within `sight_line_rad` of a line along which it was seen. A
+    merged square is off by at most the share `depth_tolerance` of its depth.
+    """
     height, width = canvas.w.shape
     baseline_m = np.sqrt(warp_54[4, 0] ** 2 + warp_54[4, 1] ** 2 + warp_54[4, 2] ** 2)
-    guard = _SIGHT_LINE_RAD / max(baseline_m, 1e-9)
+    guard = sight_line_rad / max(baseline_m, 1e-9)
     max_nearing = np.inf if bridge_gaps else FADE_TO
     stack = np.empty(16, np.int64)
     for tile in range(len(corners_N2)):
@@ -125,6 +129,7 @@ def draw_patch(
             q = max(a[Q], b[Q], c[Q], d[Q])
             extent_px = max(abs(a[X] - d[X]), abs(a[Y] - d[Y]), abs(b[X] - c[X]), abs(b[Y] - c[Y]))
             strays = error * max(baseline_m, 0.1) * focal_px * q * max(q, 1.0) > _STRAY_PX
+            strays |= error > depth_tolerance * min(old)
             if side > 1 and (not usable or (strays and extent_px > 1.5)):
                 if q > 0 or error > min(old) * (EDGE_RATIO - 1):
                     depth = _push_children(stack, depth, node)

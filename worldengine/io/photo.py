@@ -32,6 +32,10 @@ Source = File | Image.Image | NDArray[Any]
 Size = tuple[int, int]
 Box = tuple[float, float, float, float]
 
+MAX_WHOLE = 4
+"""A photo is kept up to this many times as wide or as high as the frame."""
+
+_FORMS = "Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF or BMP."
 _FULL_FRAME_DIAGONAL_MM = math.hypot(36, 24)
 _MM_PER_RESOLUTION_UNIT = {2: 25.4, 3: 10.0, 4: 1.0}
 
@@ -44,11 +48,13 @@ class Photo:
     """Of the upright original."""
     focal_px: float | None
     """From EXIF, in pixels of the original."""
+    whole: Pixels | None = None
+    """The crop with equal margins of what it leaves out, if that was asked for and is any."""
 
 
-def open_photo(source: Source, size: Size, memory: float = math.inf) -> Photo:
+def open_photo(source: Source, size: Size, memory: float = math.inf, whole: bool = False) -> Photo:
     """Refuses a photo whose decoding would take more than `memory` bytes."""
-    with decoding("photo", "Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF or BMP."):
+    with decoding("photo", _FORMS):
         data = None if isinstance(source, np.ndarray | Image.Image) else read_file(source, "photo")
         image = open_image(data or source, "photo")
         profile, stored = named_space(image, data) or image.info.get("icc_profile"), image.size
@@ -58,12 +64,40 @@ def open_photo(source: Source, size: Size, memory: float = math.inf) -> Photo:
         reduction, drafted = round(stored[0] / image.width), image.size
         focal_px, upright = _focal_px(image, stored), Upright(image)
         original = stored if upright.size == drafted else (stored[1], stored[0])
-        left, top, right, bottom = (edge / reduction for edge in centre_crop(original, size))
         convert = partial(_eight_bit, white=_white(image))
-        image = upright.resized(
-            size, (left, top, right, bottom), Image.Resampling.BICUBIC, convert, reducing_gap=3
-        )
-    return Photo(np.array(_to_srgb(image, profile)), original, focal_px)
+
+        def crop(size: Size) -> Pixels:
+            left, top, right, bottom = (edge / reduction for edge in centre_crop(original, size))
+            resized = upright.resized(
+                size, (left, top, right, bottom), Image.Resampling.BICUBIC, convert, reducing_gap=3
+            )
+            return np.array(_to_srgb(resized, profile))
+
+        widened = with_margins(original, size) if whole else size
+        return Photo(crop(size), original, focal_px, None if widened == size else crop(widened))
+
+
+def read_header(source: Source) -> tuple[Size, bytes]:
+    """A photo's stored size and its XMP tags, without decoding it."""
+    with decoding("photo", _FORMS):
+        image = open_image(source, "photo")
+    xmp = image.info.get("xmp") or b""
+    return image.size, xmp.encode() if isinstance(xmp, str) else xmp
+
+
+def in_memory(source: Source) -> Source:
+    """A photo that can be opened more than once."""
+    return source if isinstance(source, np.ndarray | Image.Image) else read_file(source, "photo")
+
+
+def with_margins(original: Size, size: Size) -> Size:
+    """`size`, grown evenly by whole pixels to take in what its centre crop leaves out."""
+    scale = max(size[0] / original[0], size[1] / original[1])
+    width, height = (
+        side + 2 * int(max(min(full * scale, MAX_WHOLE * side) - side, 0) / 2 + 1e-6)
+        for full, side in zip(original, size, strict=True)
+    )
+    return width, height
 
 
 def centre_crop(original: Size, size: Size) -> Box:

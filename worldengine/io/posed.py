@@ -6,31 +6,13 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, Field
 
-from worldengine.actions import Matrix
 from worldengine.arrays import Depth, Pixels, Pose
-from worldengine.camera import Camera, check_rigid, invert
+from worldengine.camera import Camera
 from worldengine.errors import InvalidInput
-from worldengine.io.photo import Size, read_file
+from worldengine.io.clip_files import ClipFiles
+from worldengine.io.photo import Size
 from worldengine.io.scene import Scene, cropped, open_scene
-from worldengine.settings import validated
-
-_Row = tuple[float, float, float]
-
-
-class _Frame(BaseModel):
-    image: Path
-    depth: Path | None = None
-    camera_to_world: Matrix
-
-
-class _Index(BaseModel):
-    width: int = Field(gt=0)
-    height: int = Field(gt=0)
-    K: tuple[_Row, _Row, _Row]
-    units: str = "metres"
-    frames: list[_Frame] = Field(min_length=1)
 
 
 @dataclass(frozen=True)
@@ -47,26 +29,27 @@ class PosedClip:
 
 
 def read_posed_clip(folder: Path, size: Size | None = None) -> PosedClip:
-    """Read a clip, centre-cropped to `size` if one is given."""
-    path = folder / "cameras.json"
-    try:
-        index = validated(_Index, json.loads(read_file(path, "camera file")))
-    except ValueError as error:
-        raise InvalidInput(f"{path}: {error}") from None
-    (fx, _, cx), (_, fy, cy), _ = index.K
-    size = size or (index.width, index.height)
+    """Read every frame of a clip, centre-cropped to `size` if one is given."""
+    files = ClipFiles(folder)
+    camera = files.frames[0].camera
+    if any(frame.camera != camera or any(frame.distortion) for frame in files.frames):
+        raise InvalidInput(f"The frames in {folder} must share one camera, with no distortion.")
+    size = size or (camera.width, camera.height)
     scenes = [
-        open_scene(folder / frame.image, size, frame.depth and folder / frame.depth)
-        for frame in index.frames
+        open_scene(
+            files.read(frame.image, "photo"),
+            size,
+            frame.depth and files.read(frame.depth, "depth map"),
+            whole=False,
+        )
+        for frame in files.frames
     ]
-    poses = np.array([frame.camera_to_world for frame in index.frames])
-    check_rigid(poses)
     return PosedClip(
         np.stack([scene.image for scene in scenes]),
-        invert(poses[0]) @ poses,
-        cropped(Camera(index.width, index.height, fx, fy, cx, cy), size),
+        np.array([frame.pose for frame in files.frames]),
+        cropped(camera, size),
         [scene.depth for scene in scenes],
-        index.units == "metres",
+        files.metric,
     )
 
 

@@ -5,13 +5,15 @@ import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 from fastapi import APIRouter, BackgroundTasks, Body, Form, Header, Query, Response, UploadFile
 from pydantic import Field, field_validator
 from starlette.concurrency import run_in_threadpool
 
 from worldengine.errors import InvalidInput
+from worldengine.io.equirectangular import Projection
+from worldengine.io.inputs import open_input
 from worldengine.io.scene import open_scene
 from worldengine.settings import Frozen, Prompt, Settings
 from worldengine_server.api.access import digest
@@ -56,6 +58,12 @@ class NewSession(Settings):
     intrinsics: str | None = Field(
         None, max_length=200, description="`fx,fy,cx,cy` in pixels of the upload."
     )
+    projection: Projection | None = Field(
+        None, description="`equirectangular` for a 360° picture. Default: what its tags say."
+    )
+    clip: UploadFile | None = Field(
+        None, description="In place of `image`: a posed clip with depth, as a zip of up to 100 MB."
+    )
     prompt: Prompt = Field("", description="What the scene shows.")
     model: str | None = Field(None, description="Default: the first in `/models`.")
 
@@ -98,11 +106,11 @@ async def create_session(
     ] = "",
 ) -> SessionView | Response:
     """Start a world from a photo."""
-    if not form.image and not form.prompt:
+    if not (form.image or form.clip or form.prompt):
         raise InvalidInput("image: send a photo in this field of a multipart form.")
     settings = Settings(**form.model_dump(include=set(Settings.model_fields)))
     model = await app.ready_model(form.model)
-    files = [file for file in (form.image, form.depth) if file]
+    files = [file for file in (form.image, form.depth, form.clip) if file]
     scene = await app.decoders.open(partial(_scene, form, model), files)
     request = scene, model.name, form.prompt, settings.model_dump_json()
     requester = _requester(owner, retry_key, *request)
@@ -285,9 +293,19 @@ def _requester(owner: str, retry_key: str | None, *request: str | bytes) -> Requ
 
 
 def _scene(form: NewSession, model: ModelInfo, memory: float) -> bytes:
-    if not form.image:
-        return b""
-    # A browser sends a file field that was left blank, with no name and no content.
-    depth = form.depth.file if form.depth and (form.depth.filename or form.depth.size) else None
     size = model.width, model.height
-    return open_scene(form.image.file, size, depth, form.intrinsics, memory).to_bytes()
+    scene = open_input(
+        _sent(form.image) if form.clip else form.image and form.image.file,
+        size,
+        depth=_sent(form.depth),
+        intrinsics=form.intrinsics,
+        projection=form.projection,
+        clip=_sent(form.clip),
+        memory=memory,
+    )
+    return scene.to_bytes() if scene else b""
+
+
+def _sent(upload: UploadFile | None) -> IO[bytes] | None:
+    """A browser sends a file field that was left blank, with no name and no content."""
+    return upload.file if upload and (upload.filename or upload.size) else None

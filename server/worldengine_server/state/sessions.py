@@ -104,7 +104,7 @@ class Sessions:
 
         def stage(change: Change) -> None:
             jobs.admit(self._db, session, may_queue)
-            self._db.blobs.put(f"{session.id}/scene", scene)
+            self._db.blobs.put(f"{session.id}/{snapshots.SCENE}", scene)
             job = replace(start, id=session.id, queued=session.created)
             jobs.enqueue(change, session, job, None)
 
@@ -133,7 +133,7 @@ class Sessions:
                 change.put(SNAPSHOTS.of(session.id), step_id, manifest)
             change.expect(SESSIONS, parent.id, parent)
             change.put(HEADS, session.id, Head(head.setup, step, frames_made=step.frames))
-            for file in snapshots.files_of(inherited):
+            for file in snapshots.files_of(inherited) | {snapshots.SCENE}:
                 # If its snapshot has just been replaced, the change fails. Else a worker mends it.
                 with suppress(FileNotFoundError):
                     db.blobs.copy(f"{parent.id}/{file}", f"{session.id}/{file}")

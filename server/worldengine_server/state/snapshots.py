@@ -20,6 +20,8 @@ MILESTONE_EVERY = 8
 KEPT_MILESTONES = 7
 """Recent snapshots make undo quick; every eighth is kept for longer, so that it reaches far."""
 PHOTO_PART = "view"
+SCENE = "scene"
+"""The blob with all that a session started from. Those that release 0.1.0 started have none."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,12 @@ class RestorePoint:
     line: list[StepRecord]
     """From the snapshot's step to the one that is wanted."""
     parts: Snapshot
-    missing: set[str]
-    """Parts that must be made anew from the photo. Only step 0's snapshot may lack any."""
+    missing: dict[str, str]
+    """The files of parts that must be made anew from the photo. Only step 0 may lack any."""
     damaged: dict[str, set[str]]
     """The files that were found damaged, by their snapshot's step."""
+    scene: bytes = b""
+    """Read only if parts are missing."""
 
 
 def snapshot_for(db: Database, session: SessionRecord, step: StepRecord) -> Manifest:
@@ -59,7 +63,10 @@ def load_nearest(db: Database, session: SessionRecord, target: StepRecord) -> Re
             what = f"{number} is missing or damaged: {', '.join(sorted(missing.values()))}"
             log.warning("The snapshot of step %s", what, extra={"session": session.id})
         if not missing or (number == 0 and PHOTO_PART in parts):
-            return RestorePoint(line, parts, set(missing), damaged)
+            scene = b""
+            with suppress(FileNotFoundError):
+                scene = db.blobs.get(f"{session.id}/{SCENE}") if missing else b""
+            return RestorePoint(line, parts, missing, damaged, scene)
     if not damaged:
         raise NotFound(NO_SESSION)
     raise Damaged(

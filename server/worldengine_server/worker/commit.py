@@ -194,7 +194,7 @@ def _commit_step(claim: Claim, before: Head | None, draft: Draft, job: Job | Non
         if draft.ends_job:
             jobs.finish(change, session, job, Outcome(job.fingerprint, record.id))
 
-    obsolete = [] if record.number else [f"{session.id}/scene"]
+    obsolete: list[str] = []
     try:
         videos.write(db, record, message)
         if draft.snapshot:

@@ -99,11 +99,19 @@ def test_a_damaged_snapshot_gives_way_to_an_older_one_and_is_mended(pool, server
 def test_the_photo_and_the_log_are_enough(pool, server, undisturbed):
     session, _ = resting(pool)
     photo = parts(pool, session, 0)["view"]
-    for file in set(photo.parent.iterdir()) - {photo}:
+    for file in set(photo.parent.iterdir()) - {photo, photo.with_name("scene")}:
         file.unlink()
     assert server.get(f"/sessions/{session}/video.mp4").content == undisturbed[0]
     server.act(session, keys="w")
     assert server.frame(session) == undisturbed[1]
+
+
+def test_a_cloud_is_never_rebuilt_from_less_than_the_whole_photo(pool, server):
+    session, _ = resting(pool, 0.5)
+    colours = parts(pool, session, 0)["cloud/0/view"]
+    colours.unlink()
+    colours.with_name("scene").unlink()
+    assert problem(server.http.post(f"/sessions/{session}/act", json={"keys": "w"}))[0] == 410
 
 
 def test_what_cannot_be_rebuilt_is_named_and_the_rest_goes_on(pool, server, undisturbed):

@@ -30,7 +30,7 @@ def test_culling_and_drawing_in_halves_give_the_plain_picture(world, monkeypatch
     monkeypatch.setattr(raster, "_occluded", lambda *square: skipped.append(occluded(*square)))
     for owner, (patch, warp) in enumerate(zip(patches, warps(patches, VIEW, camera), strict=True)):
         mesh = patch.corners_N2, patch.colour_NSS3, patch.inverse_NSS, *patch.mesh
-        draw(plain, owner, *mesh, warp, camera.fx, False)
+        draw(plain, owner, *mesh, warp, camera.fx, False, 0.03, np.inf)
     close_cracks(plain)
     assert np.mean(skipped) > 0.1
     assert (culled.canvas.owner == plain.owner).all()

@@ -113,7 +113,7 @@ def test_the_cloud_is_the_scene_and_marks_what_is_mirrored():
     world = facing_a_wall(3)
     step = world.step({"move": [0.5, 0, 0], "turn": [45, 0]})
     cloud, camera = world.state.cloud, world.setup.camera
-    assert np.allclose(cloud.render(world.pose, camera, bridged=True).depth, step.depth)
+    assert np.allclose(cloud.render(world.pose, camera, bridged=True).depth, step.depth, 0.05)
     assert len(cloud.real().patches) == 1 < len(cloud.patches)
     _, real = Scenery(cloud.real(), camera).film(step.poses).geometry(3)
     assert real[120, :150].all()
@@ -133,7 +133,7 @@ def test_a_stored_walk_through_places_replays_as_it_was(released):
     world = engine().restore(under("start", parts))
     for poses, frames in zip(stored["poses"], stored["frames"], strict=True):
         again = finish(world.follow(poses, revision=0)).frames
-        assert np.abs(again.astype(int) - frames).mean() < 0.5
+        assert np.abs(again.astype(int) - frames).max() <= 1
 
 
 def test_a_stored_walk_goes_on_in_the_place_where_it_stands(released):

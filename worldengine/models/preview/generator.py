@@ -48,14 +48,16 @@ class PreviewRollout(Rollout):
             clip = scenery.film_from(
                 Patch.cut(request.frame, request.depth, here, self.camera), path
             )
-        elif request.revision or self.settings.collision:
+        elif request.revision:
             clip = scenery.film(path)
+        elif self.settings.collision:  # its walls kept a walker in the first place
+            clip = scenery.film(path, np.inf)
         else:
             places = self._places(scenery).reaching(here[:3, 3], path[-1, :3, 3])
             entered, centres_N3 = _shown_at(path[-1], places, scenery), places.centres_N3
-            clip = entered.film(path)
+            clip = entered.film(path, np.inf)
             if entered is not scenery:
-                dissolve(scenery.film(path).frames, clip.frames)
+                dissolve(scenery.film(path, np.inf).frames, clip.frames)
         accept = partial(setattr, self, "centres_N3", centres_N3)
         return replace(clip, accept=accept, timings={"render": perf_counter() - started})
 

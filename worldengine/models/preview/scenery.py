@@ -16,6 +16,7 @@ from worldengine.models.preview.surround import Surround
 from worldengine.runtime.lazy import Lazy
 
 _CRACKS_SHARE = 0.01
+DEPTH_TOLERANCE = 0.02
 _SAME_SURFACE = 0.15
 _VIEWPOINT_SPACING_M = 0.5
 
@@ -42,29 +43,35 @@ class Scenery:
                 viewpoints.append(patch.pose[:3, 3])
         return Edge(self.cloud, np.array(viewpoints))
 
-    def film(self, path: Pose) -> StepOutput:
+    def film(self, path: Pose, tolerance: float = DEPTH_TOLERANCE) -> StepOutput:
         """The scene from each pose."""
-        views = self._pictures(self.cloud, path, travelling=False)
+        views = self._pictures(self.cloud, path, tolerance, travelling=False)
         return StepOutput(
             np.stack([view.colour for view in views]),
             depth=_depth(views[-1]),
             cloud=self.cloud,
-            geometry=lambda frame: self._geometry(path[frame]),
+            geometry=lambda frame: self._geometry(path[frame], tolerance),
         )
 
     def film_from(self, last_frame: Patch, path: Pose) -> StepOutput:
         """With no memory: only the last frame, in a surround that travels with the camera."""
-        views = self._pictures(Cloud((last_frame,)), path, travelling=True)
+        views = self._pictures(Cloud((last_frame,)), path, np.inf, travelling=True)
         return StepOutput(np.stack([view.colour for view in views]), depth=views[-1].depth)
 
-    def _pictures(self, cloud: Cloud, path: Pose, travelling: bool) -> list[Render]:
-        views = [Lazy(partial(self._picture, cloud, pose, travelling)).start() for pose in path]
+    def _pictures(
+        self, cloud: Cloud, path: Pose, tolerance: float, travelling: bool
+    ) -> list[Render]:
+        views = [
+            Lazy(partial(self._picture, cloud, pose, tolerance, travelling)).start()
+            for pose in path
+        ]
         return [view() for view in views]
 
-    def _picture(self, cloud: Cloud, pose: Pose, travelling: bool) -> Render:
+    def _picture(self, cloud: Cloud, pose: Pose, tolerance: float, travelling: bool) -> Render:
         """Where `cloud` shows nothing stands the surround: unless it travels, as far as the sky."""
-        render, camera = cloud.render(pose, self.camera, bridged=True), self.camera
-        _blend_second_view(render, cloud, pose, camera)
+        render, camera = cloud.render(pose, self.camera, True, True, tolerance), self.camera
+        if cloud.is_clip:
+            _blend_second_view(render, cloud, pose, camera)
         soften_gaps(render.colour, render.canvas.gap)
         rows, columns = np.divmod(np.flatnonzero(render.blank), camera.width)
         if len(rows):
@@ -78,25 +85,22 @@ class Scenery:
                 render.canvas.w[rows, columns] = backdrop.w[behind]
         return render
 
-    def _geometry(self, pose: Pose) -> tuple[Depth, Mask]:
+    def _geometry(self, pose: Pose, tolerance: float) -> tuple[Depth, Mask]:
         """The depth of a picture, and which of its pixels show what the user gave."""
-        render = self.cloud.render(pose, self.camera, bridged=True, coloured=False)
+        render = self.cloud.render(pose, self.camera, True, False, tolerance)
         real = np.array([*(patch.real for patch in self.cloud.patches), False])
         return _depth(render), real[render.canvas.owner] & ~render.canvas.gap
 
 
 def _blend_second_view(render: Render, cloud: Cloud, pose: Pose, camera: Camera) -> None:
     """Fade from one view of a clip to the next, or the picture would jump half-way between."""
-    separations = np.append(cloud.separations(pose), [np.inf] * 2) + 1e-6
+    separations = np.append(cloud.separations(pose), np.inf) + 1e-6
     nearest = np.argsort(separations, kind="stable")[:3]
     # Less the third's, so that a view has no weight left when another takes its place.
     weights = 1 / separations[nearest[:2]] - 1 / separations[nearest[2]]
     if weights[1] <= weights[0] / 255:
         return
-    first, second = (cloud.patches[index] for index in nearest[:2])
-    if np.array_equal(first.pose[:3, 3], second.pose[:3, 3]):
-        return
-    other, w = Cloud((second,)).render(pose, camera), render.canvas.w
+    other, w = Cloud((cloud.patches[nearest[1]],)).render(pose, camera), render.canvas.w
     same_surface = np.abs(other.canvas.w - w) < _SAME_SURFACE * w
     share = same_surface * np.float32(weights[1] / weights.sum())
     lay_over(render.colour, 1 - share, other.colour)
