@@ -93,7 +93,7 @@ def run_api(db: Database, host: str, port: int, keys: Sequence[str], limits: Lim
         keys = [shared_key(db)]
         print(f"API key: {keys[0]}", flush=True)
     config = uvicorn.Config(
-        create_app(Service(db, Access(keys, limits.rate), limits)),
+        create_app(Service(db, Access(db, keys, limits.rate), limits)),
         http="h11",  # httptools would hold a header of any length
         log_config=None,
         access_log=False,

@@ -66,7 +66,8 @@ class Guard:
 
         request = HTTPConnection(scope)
         try:
-            with self._bodies.bounded(request, receive, self._admit(request)) as bounded:
+            owner = await self._admit(request)
+            with self._bodies.bounded(request, receive, owner) as bounded:
                 await self._app(scope, bounded, send_with_headers)
         except (WorldEngineError, asyncio.CancelledError) as error:
             if status:
@@ -77,7 +78,7 @@ class Guard:
         finally:
             self._account(scope, status or 500, time.perf_counter() - started)
 
-    def _admit(self, request: HTTPConnection) -> str | None:
+    async def _admit(self, request: HTTPConnection) -> str | None:
         """The caller, on the routes that need a key."""
         self._access.check_site(request)
         path = request.scope["path"]
@@ -85,7 +86,7 @@ class Guard:
             self._access.admit_sign_in(request)
         if not needs_key(path):
             return None
-        owner = request.state.owner = self._access.admit(request)
+        owner = request.state.owner = await self._access.admit(request)
         return owner
 
     def _account(self, scope: Scope, status: int, seconds: float) -> None:

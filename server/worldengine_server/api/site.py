@@ -61,7 +61,7 @@ async def sample_file(file: str) -> Path:
 @router.get("/login", response_model_exclude_none=True)
 async def login_state(request: Request, app: App) -> Login:
     """Whether the server wants a key, and whether this caller has given one."""
-    owner = app.access.owner(request)
+    owner = await app.access.owner(request)
     return Login(required=app.access.required, signed_in=owner is not None, owner=owner)
 
 
@@ -76,8 +76,9 @@ async def sign_in(body: Credentials, request: Request, response: Response, app: 
 
 
 @router.delete("/login", status_code=204)
-async def sign_out(response: Response) -> None:
-    """Remove the cookie."""
+def sign_out(request: Request, response: Response, app: App) -> None:
+    """Void the cookie and any copy of it, and close the streams that it opened."""
+    app.access.sign_out(request)
     response.delete_cookie(COOKIE, httponly=True, samesite="strict")
 
 

@@ -48,7 +48,8 @@ async def stream(id: str, socket: WebSocket, app: App) -> None:
     with suppress(WebSocketDisconnect, TimeoutError):
         try:
             if token is None:
-                session = await run_in_threadpool(app.sessions.find, app.access.admit(socket), id)
+                owner = await app.access.admit(socket)
+                session = await run_in_threadpool(app.sessions.find, owner, id)
             else:
                 session = await run_in_threadpool(_shared, app, id, token)
             await Connection(app, socket, session, Viewer(token)).run()
@@ -87,6 +88,8 @@ class Connection:
             await app.channels.join(session, viewer)
             await self._send(hello.model_dump_json())
             tasks = [asyncio.create_task(t) for t in (self._write(), self._read(), self._forward())]
+            if not spectator:
+                tasks.append(asyncio.create_task(app.access.until_signed_out(self._socket)))
             with app.metrics.viewers.track_inprogress():
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:

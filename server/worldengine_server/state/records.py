@@ -269,6 +269,7 @@ EXPIRY_POLICIES = json_table("expiry", ExpiryPolicy)
 PROBE = json_table("probe", str, grows=True)
 """Written to learn whether the store would take a step."""
 META = json_table("meta", str, synced=True)
+"""The store's format, the generated key, and the cookies that were signed out."""
 WAKEUPS = Stream("bell", 256)
 """One for each worker: the id of a session that has changed, and its control if that is all."""
 POOL = Stream("pool", 1)

@@ -10,6 +10,7 @@ from tests.support.puppet import PUPPET
 from tests.support.servers import PHOTO, cluster, problem, serve, wait_until
 from tests.support.viewers import open_stream, watch
 from worldengine_server.api.access import is_loopback, shared_key
+from worldengine_server.state import sign_outs
 from worldengine_server.state.database import Database
 
 ALICE, BOB = "alice-key-0123456789", "bob-key-0123456789"
@@ -83,6 +84,34 @@ def test_a_browser_trades_its_key_for_a_cookie(server, stranger, session):
         assert stranger.get("/sessions", headers=headers).status_code == 401
 
 
+def signed_in(server, key=ALICE):
+    response = httpx.post(f"{server.url}/login", json={"key": key}, trust_env=False)
+    return {"Cookie": response.headers["Set-Cookie"].split(";")[0]}
+
+
+def test_signing_out_voids_copies_and_streams_of_that_cookie_alone(server, stranger, session):
+    leaving, staying = signed_in(server), signed_in(server)
+    with (
+        watch(server, session, headers=leaving) as left,
+        watch(server, session, headers=staying) as stayed,
+    ):
+        assert stranger.delete("/login", headers=leaving).status_code == 204
+        assert left.close_code() == 4401
+        with stayed.steering():
+            stayed.wait_for("step")
+    assert problem(stranger.get("/sessions", headers=leaving)) == (401, "unauthorized")
+    assert stranger.get("/sessions", headers=staying).status_code == 200
+
+
+def test_sign_outs_are_bounded_and_none_is_forgotten(tmp_path, monkeypatch):
+    monkeypatch.setattr(sign_outs, "KEPT", 3)
+    db = Database.open(None, str(tmp_path))
+    for stamp in "2457":
+        sign_outs.add(db, "alice", stamp)
+    assert [stamp for stamp in "12345678" if sign_outs.includes(db, "alice", stamp)] == [*"123457"]
+    assert not sign_outs.includes(db, "bob", "2")
+
+
 @pytest.mark.parametrize("origin", ["http://other.example", "http://127.0.0.1:1", "null"])
 def test_another_page_cannot_drive_it(server, session, origin):
     refused = server.http.post(f"/sessions/{session}/fork", headers={"Origin": origin})
@@ -145,7 +174,7 @@ def test_sessions_follow_their_owner_from_no_key_to_a_key_and_its_replacement(tm
         first = pool.api(f"--api-key={ALICE}@local", key=BOB).wait_listening()
         sessions = {"alice": keyless.create(), "bob": first.create()}
         owner = first.get("/login").json()["owner"]
-        cookie = first.http.post("/login", json={"key": BOB}).headers["Set-Cookie"].split(";")[0]
+        cookie = signed_in(first, BOB)
         second = pool.api(f"--api-key=bob-again@{owner}").wait_listening()
 
         for server, key, who in ((first, ALICE, "alice"), (second, "bob-again", "bob")):
@@ -153,7 +182,7 @@ def test_sessions_follow_their_owner_from_no_key_to_a_key_and_its_replacement(tm
             assert [s["id"] for s in server.get("/sessions").json()["sessions"]] == [sessions[who]]
             assert server.act(sessions[who], keys="w")["step"] == 1
         del second.http.headers["Authorization"]
-        for old in (AS_BOB, {"Cookie": cookie}, {"Authorization": f"Bearer {owner}"}):
+        for old in (AS_BOB, cookie, {"Authorization": f"Bearer {owner}"}):
             assert second.http.get("/sessions", headers=old).status_code == 401
 
 
