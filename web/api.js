@@ -14,6 +14,7 @@
  * @property {number[]} step_frames
  * @property {number} top_speed_mps
  * @property {number} top_turn_dps
+ * @property {number | null} realtime
  * @property {boolean} uses_prompt
  * @property {boolean} memory
  */

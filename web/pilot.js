@@ -2,12 +2,13 @@
 
 import { coincide, ORIGIN, toRows } from "./pose.js";
 
-/** @import { Pace, Walker } from "./walker.js" */
+/** @import { Pace } from "./pace.js" */
+/** @import { Walker } from "./walker.js" */
 
 const UPDATE_MS = 50;
 const REPEAT_MS = 200;
-const LONG_STEP_S = 1;
 const REST_MS = 200;
+const HOLD_MS = 500;
 const TAP_SHARE = 0.25;
 const REMEMBERED_CONTROLS = 1024;
 
@@ -18,7 +19,7 @@ export class Pilot {
   #number = 0;
   /** @type {object | null} Repeated until the server has nothing left to do for it. */
   #control = null;
-  #told = { pose: ORIGIN, moving: false };
+  #told = { pose: ORIGIN, moving: false, guessed: false };
   #sentAt = 0;
   #issuedAt = new Float64Array(REMEMBERED_CONTROLS);
   #startedAt = 0;
@@ -51,9 +52,12 @@ export class Pilot {
     const fresh = !this.#control || moving !== this.#told.moving;
     const changed = fresh || moving || view !== this.#told.pose;
     // A long step is too dear to spend on a guess: wait until the view rests or meets its leash.
-    const patient = this.#pace.stepSeconds > LONG_STEP_S;
+    // But a model that keeps up must never wait under a key that is being held.
+    const { long, cruises } = this.#pace;
+    const patient = long && !(cruises && now - this.#startedAt > HOLD_MS);
     const rested = now - this.#rest.since > REST_MS;
-    const due = (fresh || now - this.#sentAt > UPDATE_MS) && (rested || !patient);
+    const waiting = patient && !rested && !this.#told.guessed;
+    const due = (fresh || now - this.#sentAt > UPDATE_MS) && !waiting;
     if (changed && due) this.#issue(now, reprojecting && !patient);
     else if (now - this.#sentAt < REPEAT_MS) return;
     if (this.#control) this.#send(this.#control);
@@ -83,14 +87,15 @@ export class Pilot {
     const { view, velocity, turn, moving } = this.#walker;
     // The longer a key has been down, the likelier it is to stay down for another step.
     const steps = (now - this.#startedAt) / 1000 / this.#pace.stepSeconds;
-    const share = predict ? Math.min(1, TAP_SHARE + steps) : 0;
+    const likely = this.#pace.long ? 1 : Math.min(1, TAP_SHARE + steps);
+    const share = predict ? likely : 0;
     this.#control = {
       number: ++this.#number,
       pose: toRows(view),
       velocity: velocity.map((part) => part * share),
       turn: turn.map((part) => part * share),
     };
-    this.#told = { pose: view, moving };
+    this.#told = { pose: view, moving, guessed: predict };
     this.#issuedAt[this.#number % REMEMBERED_CONTROLS] = now;
   }
 }

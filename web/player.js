@@ -6,6 +6,8 @@
 /** @typedef {{pose: Pose, control: number | null}} Frame */
 
 const SKIP_BACKLOG_S = 0.75;
+/** A step is sent up to a third of its length early, so that a late one leaves no gap. */
+const CUSHION_STEPS = 0.5;
 const KEEP_PLAYED_S = 4;
 
 /** @type {typeof MediaSource} iPhones have only the managed kind. */
@@ -98,9 +100,12 @@ export class Player {
   #keepUp() {
     const video = this.#video;
     const start = this.#newestStepStart / this.#fps;
-    const behind = start - video.currentTime;
+    const stepSeconds = this.#appended / this.#fps - start;
+    const behind = start - video.currentTime - CUSHION_STEPS * stepSeconds;
     if (behind > SKIP_BACKLOG_S) video.currentTime = start;
-    video.playbackRate = behind > 1 / this.#fps && behind <= SKIP_BACKLOG_S ? 1 + 2 * behind : 1;
+    const hurry = behind > 0 && behind <= SKIP_BACKLOG_S;
+    // That makes up half of the lag before the next step is due.
+    video.playbackRate = hurry ? 1 + behind / (2 * stepSeconds) : 1;
     // Closing the player interrupts the request, which is no fault.
     if (video.paused) video.play().catch(() => {});
   }

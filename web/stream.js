@@ -19,6 +19,7 @@ import { fromRows } from "./pose.js";
  * @property {Bytes} init
  * @property {Bytes} fragment
  * @property {boolean} blocked
+ * @property {number} seconds How long the model took to make it.
  * @property {number | null} control Null unless the step answers a control from this page.
  */
 
@@ -147,7 +148,14 @@ export class Stream {
       const poses = header.poses.map(fromRows);
       const control = header.viewer === this.#viewer ? header.control : null;
       const { init, fragment } = parts;
-      const footage = { poses, init, fragment, blocked: header.blocked, control };
+      const footage = {
+        poses,
+        init,
+        fragment,
+        blocked: header.blocked,
+        seconds: header.timings.model,
+        control,
+      };
       this.#listener.step(headOf(header, parts, poses.at(-1)), footage);
     } else if (header.type === "inspect") {
       const history = Object.keys(parts).filter((name) => name.startsWith("history"));

@@ -6,13 +6,14 @@ import { AT_REST, Input } from "./input.js";
 import { Inspector } from "./inspector.js";
 import { Minimap } from "./minimap.js";
 import { report, tell } from "./notices.js";
+import { Pace } from "./pace.js";
 import { Pilot } from "./pilot.js";
 import { Stream } from "./stream.js";
 import { Toolbar } from "./toolbar.js";
 import { Walker } from "./walker.js";
 import { wallsOf } from "./walls.js";
 
-/** @import { Model, Problem, Session } from "./api.js" */
+/** @import { Problem, Session } from "./api.js" */
 /** @import { Picture } from "./picture.js" */
 /** @import { Frame } from "./player.js" */
 /** @import { Cloud, Footage, Head, Hello, Listener, Status } from "./stream.js" */
@@ -21,8 +22,6 @@ const LONGEST_TICK_S = 0.1;
 const GUESSED_DEPTH =
   "This server has no depth network, so depth is a guess (relief) and things may look flat.";
 const DISCONNECTED = ["connecting", "offline"];
-/** Stands in while no worker offers the world's model. */
-const ANY_MODEL = { top_speed_mps: 1.6, top_turn_dps: 20, step_frames: [12], fps: 16 };
 
 /** @implements {Listener} */
 export class Walk {
@@ -34,7 +33,7 @@ export class Walk {
   #stream;
   #toolbar;
   #onRefused;
-  /** @type {{session: Session, walker: Walker, pilot: Pilot, driving: boolean} | undefined} */
+  /** @type {{session: Session, pace: Pace, walker: Walker, pilot: Pilot, driving: boolean} | undefined} */
   #world;
   /** @type {number | null} */
   #answered = null;
@@ -65,10 +64,10 @@ export class Walk {
   /** @param {Hello} hello */
   hello({ role, session, model }) {
     if (!this.#world && session.depth_source === "relief") tell(GUESSED_DEPTH);
-    const pace = paceOf(model ?? ANY_MODEL);
+    const pace = new Pace(model);
     const walker = new Walker(pace);
     const pilot = new Pilot(walker, pace, (control) => this.#stream.steer(control));
-    this.#world = { session, walker, pilot, driving: role === "owner" };
+    this.#world = { session, pace, walker, pilot, driving: role === "owner" };
     this.#toolbar.describe(session, model);
     write("#depth-source", session.depth_source);
     if (this.#inspector.open && role === "owner") this.#stream.inspect(true);
@@ -94,6 +93,7 @@ export class Walk {
     if (!this.#world) return;
     this.#world.walker.committed = head.pose;
     this.#world.walker.blocked = footage.blocked;
+    this.#world.pace.measure(footage);
     this.#picture.add(head, footage);
     this.#minimap.extend(head.pose);
     this.#onHead(head);
@@ -158,7 +158,7 @@ export class Walk {
     const heeded = driving && !DISCONNECTED.includes(this.#hud.status.state);
     walker.advance(heeded ? intent : AT_REST, seconds, picture.shown);
     pilot.tick(now, picture.reprojecting);
-    if (picture.draw(walker.view)) this.#hud.count("draws");
+    if (picture.draw(walker.eye(picture.shown))) this.#hud.count("draws");
     this.#minimap.draw(walker.view, now);
   }
 
@@ -184,9 +184,4 @@ export class Walk {
     this.#stream.inspect(this.#inspector.open);
     return this.#inspector.open;
   }
-}
-
-/** @param {Pick<Model, keyof typeof ANY_MODEL>} model */
-function paceOf({ top_speed_mps, top_turn_dps, step_frames, fps }) {
-  return { speed: top_speed_mps, turn: top_turn_dps, stepSeconds: Math.max(...step_frames) / fps };
 }

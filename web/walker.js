@@ -4,9 +4,8 @@ import { clamp, coincide, distance, mix, ORIGIN, RADIANS, wrap } from "./pose.js
 import { slide } from "./walls.js";
 
 /** @import { Intent } from "./input.js" */
+/** @import { Pace } from "./pace.js" */
 /** @import { Pose } from "./pose.js" */
-
-/** @typedef {{speed: number, turn: number, stepSeconds: number}} Pace A model's top speeds. */
 
 const WALK_MPS = 1.6;
 const TURN_DPS = 60;
@@ -77,6 +76,20 @@ export class Walker {
     }
   }
 
+  /**
+   * Where the picture is drawn from. Long live steps play seconds behind the view, which is further
+   * than a frame can be re-projected.
+   * @param {Pose} shown The pose of the frame on show.
+   */
+  eye(shown) {
+    const { view } = this;
+    if (!this.#pace.cruises || view === shown) return view;
+    const eye = mix(view, shown, Math.max(0, 1 - MAX_LEAD_M / distance(view, shown)));
+    eye.yaw = shown.yaw + clamp(wrap(view.yaw - shown.yaw), MAX_LEAD_DEG);
+    eye.pitch = shown.pitch + clamp(view.pitch - shown.pitch, MAX_LEAD_DEG);
+    return coincide(eye, view) ? view : eye;
+  }
+
   /** @param {Intent} intent */
   #setMotion({ forward, right, up, yaw, pitch, run }) {
     const factor = run ? RUN_FACTOR : 1;
@@ -94,17 +107,18 @@ export class Walker {
    */
   #move(look, seconds) {
     const { view, committed } = this;
-    const { speed, turn, stepSeconds } = this.#pace;
+    const { speed, turn, stepSeconds, cruises } = this.#pace;
+    const [leadM, leadDeg] = cruises ? [Infinity, Infinity] : [MAX_LEAD_M, MAX_LEAD_DEG];
     const [x, y, z] = this.velocity.map((part) => part * seconds);
     const [yaw, pitch] = this.turn.map((part, axis) => part * seconds + look[axis]);
 
     // The leash only holds back: it never pulls, even when the committed pose has moved away.
     const free = { ...view, x: view.x + x, y: view.y + y, z: view.z + z };
-    const reach = Math.max(Math.min(speed * stepSeconds, MAX_LEAD_M), distance(view, committed));
+    const reach = Math.max(Math.min(speed * stepSeconds, leadM), distance(view, committed));
     // A view that has run ahead of a blocked world is drawn back to it.
     const back = this.blocked ? 1 - Math.exp(-seconds / BLOCKED_EASE_S) : 0;
     const next = mix(free, committed, Math.max(back, 1 - reach / distance(free, committed)));
-    const reachDeg = Math.min(turn * stepSeconds, MAX_LEAD_DEG);
+    const reachDeg = Math.min(turn * stepSeconds, leadDeg);
     const turned = (/** @type {"yaw" | "pitch"} */ angle, /** @type {number} */ by) => {
       const lead = wrap(view[angle] - committed[angle]);
       return committed[angle] + clamp(lead + by, Math.max(reachDeg, Math.abs(lead)));

@@ -3,8 +3,8 @@
 import os
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 from worldengine.errors import ModelUnavailable
 from worldengine.models.preview import generator as preview
@@ -26,26 +26,33 @@ PROMPTED = _spec(
 LONG_STEPS = replace(
     PROMPTED, name="long-steps", step_frames=(20,), top_speed_mps=3.2, top_turn_dps=20.0
 )
+LIVE_CHUNKS = replace(
+    LONG_STEPS, name="live-chunks", loader=f"{__name__}:load_live_chunks", step_frames=(32,)
+)
 GATED = _spec("gated", "load_gated", summary="Loads when it is let.")
 BROKEN = _spec("broken", "load_broken", summary="Never loads.")
 
 
-def load_slow(spec, runtime):
-    def step(rollout, request):
-        due = time.monotonic() + 1
-        clip = yield from rollout.step(request)
+def load_slow(spec, runtime, seconds=1):
+    def step(plain_step, request):
+        due = time.monotonic() + seconds
+        clip = yield from plain_step(request)
         time.sleep(max(0, due - time.monotonic()))
         return clip
 
-    return _stepping_by(step, preview.load(spec, runtime))
+    return _stepping_by(step, spec, runtime)
+
+
+def load_live_chunks(spec, runtime):
+    return load_slow(spec, runtime, 1.5)
 
 
 def load_prompted(spec, runtime):
-    def step(rollout, request):
-        clip = yield from rollout.step(request)
+    def step(plain_step, request):
+        clip = yield from plain_step(request)
         return replace(clip, history=(request.frame, *clip.frames[:2]))
 
-    return _stepping_by(step, preview.load(spec, runtime))
+    return _stepping_by(step, spec, runtime)
 
 
 def load_gated(spec, runtime):
@@ -60,14 +67,15 @@ def load_broken(spec, runtime):
     raise ModelUnavailable("The weights are missing. Run `worldengine download`.")
 
 
-def _stepping_by(step, generator):
+def _stepping_by(step, spec, runtime):
+    generator = preview.load(spec, runtime)
+
     def restore(*args):
         rollout = type(generator).restore(generator, *args)
-        return SimpleNamespace(
-            step=lambda request: step(rollout, request),
-            snapshot=rollout.snapshot,
-            close=rollout.close,
-        )
+        rollout.step = partial(step, partial(type(rollout).step, rollout))
+        if spec.step_frames != PREVIEW.step_frames:  # like the large models, it has no edge
+            rollout.edge = lambda *_: None
+        return rollout
 
     generator.restore = restore
     return generator
