@@ -21,11 +21,12 @@ export async function listWorlds(keep = 0) {
   more.onclick = () => listWorlds(list.children.length).catch(report);
 }
 
-/** @param {Session} session */
-function cardOf({ id, model, step, prompt, created, thumbnail_url }) {
+/** @param {Session & {expires?: string | null}} session */
+function cardOf({ id, model, step, prompt, created, expires, thumbnail_url }) {
   const card = stamp("#world-card", {
     ".name": prompt || WHEN.format(new Date(created)),
     ".detail": `${model} · ${step} ${step === 1 ? "step" : "steps"}`,
+    ".expiry": expires ? `Deleted after ${WHEN.format(new Date(expires))} unless opened` : "",
   });
   find("a", HTMLAnchorElement, card).href = `#session=${id}`;
   find("img", HTMLImageElement, card).src = thumbnail_url;
