@@ -18,6 +18,9 @@ from worldengine.models.wan.vae_layers import CodecState, Head, Kernels, Layer, 
 
 __all__ = ["Codec", "CodecState", "WanVAE"]
 
+_MAX_CELLS = 20_000
+"""Latent cells in the frames that run together: three frames at 832×480, fewer of larger ones."""
+
 
 class Codec(Protocol):
     state_per_pixel: int
@@ -46,7 +49,7 @@ class WanVAE(nn.Module):
             self.register_buffer(name, column, persistent=False)
         self.kernels = Kernels()
         self.frames = 3
-        """Latent frames at a time. Past frames are copied once for so many."""
+        """The most latent frames at a time. Past frames are copied once for so many."""
         self.split = in_strips(1)
         """A stream holds the past of every strip, so this stays fixed while one lives."""
 
@@ -61,40 +64,38 @@ class WanVAE(nn.Module):
         return join(videos, 0).movedim(4, 1)
 
     def _encode(self, video_THWC: Tensor) -> Tensor:
-        encoder, pieces = self.model.encoder, self._pieces(video_THWC, 4)
-        height = video_THWC.shape[1] // self.model.config.scale_factor_spatial
+        encoder, scale = self.model.encoder, self.model.config.scale_factor_spatial
+        height, width = (side // scale for side in video_THWC.shape[1:3])
+        frames = self._at_a_time(height * width)
         # The strips are joined once on the way: at a quarter of the size, where a whole clip is
         # small. The larger layers are thus spared the halo of the smaller ones.
-        large, small = [*encoder.down_blocks[:6]], [*encoder.down_blocks[6:]]
-        x_THWC = self.split(partial(self._run, [encoder.conv_in, *large], pieces, scale=2), height)
-        x_FHWC = self.split(partial(self._run, small, self._pieces(x_THWC, 2)), height)
+        large, small = [encoder.conv_in, *encoder.down_blocks[:6]], [*encoder.down_blocks[6:]]
+        x_THWC = self.split(
+            partial(self._run, large, _pieces(video_THWC, frames, 4), scale=2), height
+        )
+        x_FHWC = self.split(partial(self._run, small, _pieces(x_THWC, frames, 2)), height)
         first, last = encoder.mid_block.resnets
-        whole = [
-            first,
-            *encoder.mid_block.attentions,
-            last,
-            Head(encoder.norm_out, encoder.conv_out),
-        ]
-        x_FHWC = self._run(whole, x_FHWC.split(self.frames), range(height))
+        head = Head(encoder.norm_out, encoder.conv_out)
+        whole = [first, *encoder.mid_block.attentions, last, head]
+        x_FHWC = self._run(whole, x_FHWC.split(frames), range(height))
         return pointwise(self.model.quant_conv, x_FHWC)[..., : len(self.mean)]
 
     def _decode(self, latents_FHWC: Tensor, stream: CodecState | None, sample: int) -> Tensor:
-        decoder, height = self.model.decoder, latents_FHWC.shape[1]
+        decoder, scale = self.model.decoder, self.model.config.scale_factor_spatial
+        height, width = latents_FHWC.shape[1:3]
+        frames = self._at_a_time(height * width)
         first, last = decoder.mid_block.resnets
         whole, local = [decoder.conv_in, first, *decoder.mid_block.attentions], [last]
         for stage in decoder.up_blocks:
             local += [*stage.resnets, *(stage.upsamplers or ())]
         local.append(Head(decoder.norm_out, decoder.conv_out))
-        x_FHWC = pointwise(self.model.post_quant_conv, latents_FHWC)
         run = partial(self._run, stream=stream, sample=sample)
-        x_FHWC = run(whole, x_FHWC.split(self.frames), range(height))
-        scale = self.model.config.scale_factor_spatial
-        return self.split(partial(run, local, x_FHWC.split(self.frames), scale=scale), height)
+        x_FHWC = pointwise(self.model.post_quant_conv, latents_FHWC)
+        x_FHWC = run(whole, x_FHWC.split(frames), range(height))
+        return self.split(partial(run, local, x_FHWC.split(frames), scale=scale), height)
 
-    def _pieces(self, x_THWC: Tensor, per_latent: int) -> Sequence[Tensor]:
-        """A sequence, cut after every `frames` latent frames."""
-        span = self.frames * per_latent
-        return x_THWC.tensor_split(list(range(span - per_latent + 1, len(x_THWC), span)))
+    def _at_a_time(self, cells: int) -> int:
+        return max(1, min(self.frames, _MAX_CELLS // cells))
 
     def _run(
         self,
@@ -109,3 +110,9 @@ class WanVAE(nn.Module):
         rows = range(scale * rows.start, scale * rows.stop)
         stack = Stack(layers, rows, self.kernels, {} if stream is None else stream, (sample, rows))
         return join([stack(piece) for piece in pieces], 0)
+
+
+def _pieces(x_THWC: Tensor, latent_frames: int, per_latent: int) -> Sequence[Tensor]:
+    """A sequence, cut after each run of so many latent frames."""
+    span = latent_frames * per_latent
+    return x_THWC.tensor_split(list(range(span - per_latent + 1, len(x_THWC), span)))

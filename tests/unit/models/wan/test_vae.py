@@ -54,11 +54,14 @@ def test_convolving_before_doubling_equals_convolving_after(bias):
     torch.testing.assert_close(doubled.movedim(3, 1), expected)
 
 
-def test_strips_bound_the_peak_of_a_full_size_clip():
+@pytest.mark.parametrize(
+    ("height", "width", "frames", "strips", "gb"), [(480, 832, 1, 4, 1.2), (720, 1280, 3, 1, 8)]
+)
+def test_the_peak_is_bounded_by_strips_and_for_large_frames(height, width, frames, strips, gb):
     with META:
         vae = channels_last(WanVAE().to(META, torch.bfloat16).requires_grad_(False))
-        latents, video = torch.empty(1, 16, 3, 60, 104), torch.empty(1, 3, 9, 480, 832)
-    vae.frames, vae.split = 1, in_strips(4)
+        video = torch.empty(1, 3, 9, height, width)
+    vae.frames, vae.split = frames, in_strips(strips)
     with Ledger() as ledger:
-        vae.decode(latents), vae.encode(video)
-    assert ledger.peak < 1.4e9
+        vae.decode(vae.encode(video))
+    assert ledger.peak < gb * 1e9
