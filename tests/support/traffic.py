@@ -1,5 +1,6 @@
 """Counts the commands that all of a pool's processes send to Redis. A script counts as one."""
 
+import math
 import socket
 import time
 from itertools import takewhile
@@ -34,7 +35,8 @@ def per_act(redis, server, session, acts=32):
 def per_live_second(redis, server, session, seconds=3):
     def walk():
         for number in range(seconds * CONTROLS_PER_S):
-            viewer.steer((0, 0, 9000), number)
+            angle = 1.6 * number / CONTROLS_PER_S  # a circle, which meets no edge
+            viewer.steer((math.sin(angle), 0, math.cos(angle)), number)
             time.sleep(1 / CONTROLS_PER_S)
 
     with watch(server, session) as viewer:
