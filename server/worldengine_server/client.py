@@ -7,6 +7,7 @@ with Client("http://localhost:8000") as client, client.create("photo.jpg") as se
 
 import io
 import time
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -26,6 +27,7 @@ from worldengine.io.scene import Intrinsics
 from worldengine.settings import Settings, validated
 from worldengine_server.errors import NotFound
 from worldengine_server.schemas import (
+    EXACT_HEADER,
     ActProgress,
     ActResult,
     ModelInfo,
@@ -108,7 +110,10 @@ class Client:
 
     def fetch(self, url: str) -> bytes:
         """The bytes behind a URL in one of the server's answers, such as `video_url`."""
-        return self._send("GET", url).content
+        response = self._send("GET", url)
+        if response.headers.get(EXACT_HEADER) == "no":
+            warnings.warn("The server could not give exactly what the model made.", stacklevel=2)
+        return response.content
 
     def close(self) -> None:
         self._http.close()
@@ -191,6 +196,13 @@ class Session:
     ) -> "Session":
         """A new session from here, or from a step by its number or id."""
         response = self.client._post(self._url("/fork"), idempotency_key, json={"step": step})
+        return self.client._opened(response)
+
+    def continue_(
+        self, model: str | None = None, *, idempotency_key: str | None = None
+    ) -> "Session":
+        """A new world from this one's last picture, with a model that the server has now."""
+        response = self.client._post(self._url("/continue"), idempotency_key, json={"model": model})
         return self.client._opened(response)
 
     def frame(self, at: ActResult | SessionView | None = None) -> Pixels:

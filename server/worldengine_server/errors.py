@@ -45,6 +45,12 @@ class NotServed(ModelUnavailable):
     code = "not_served"
 
 
+class ReplayDiffers(WorldEngineError):
+    """Running a step again gave other frames than were shown, as a GPU may."""
+
+    code = "replay_differs"
+
+
 class IdempotencyMismatch(InvalidInput):
     code = "idempotency_mismatch"
 
@@ -100,6 +106,7 @@ STATUS = {
     "quarantined": 409,
     "checkpoint_mismatch": 409,
     "unreadable_snapshot": 409,
+    "replay_differs": 409,
     "out_of_reach": 410,
     "damaged": 410,
     "too_large": 413,

@@ -1,7 +1,8 @@
 """A cheap model whose every frame depends on all earlier steps, and that misbehaves on request.
 
 A step that is lost, doubled or replayed wrongly changes every frame after it. The prompt gives
-orders: `sleep SECONDS`, `gate FOLDER`, `hang FOLDER`, `crash`, `oom` or `nan`.
+orders: `sleep SECONDS`, `gate FOLDER`, `hang FOLDER`, `crash`, `oom`, `nan`, or `unsteady`, which
+makes the step come out differently each time, as it may on a GPU.
 """
 
 import os
@@ -69,7 +70,8 @@ class PuppetRollout(Rollout):
 
     def step(self, request):
         yield from _obey(*request.prompt.partition(" ")[::2])
-        past = sha256(self.past + request.poses.tobytes()).digest()
+        chance = os.urandom(8) if request.prompt == "unsteady" else b""
+        past = sha256(self.past + request.poses.tobytes() + chance).digest()
         frames = np.empty((len(request.poses) - 1, *request.frame.shape), np.uint8)
         frames[:] = np.frombuffer(past, np.uint8)[: 3 * len(frames)].reshape(-1, 1, 1, 3)
         frames[:, 0, :32, 0] = np.frombuffer(past, np.uint8)

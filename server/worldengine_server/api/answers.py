@@ -12,7 +12,13 @@ from worldengine.errors import CheckpointMismatch, WorldEngineError
 from worldengine_server.api import pictures
 from worldengine_server.api.problems import Failed, problem_of
 from worldengine_server.api.service import Service
-from worldengine_server.errors import DamagedStep, DataUnavailable, NotFound, NotServed
+from worldengine_server.errors import (
+    DamagedStep,
+    DataUnavailable,
+    NotFound,
+    NotServed,
+    ReplayDiffers,
+)
 from worldengine_server.state import jobs, lineage, videos
 from worldengine_server.state.database import Database, new_id
 from worldengine_server.state.records import OUTCOMES, Job, Outcome, SessionRecord
@@ -21,7 +27,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_CANNOT_BE_EXACT = CheckpointMismatch.code, NotServed.code
+_CANNOT_BE_EXACT = CheckpointMismatch.code, NotServed.code, ReplayDiffers.code
 
 
 async def ask(app: Service, session: SessionRecord, job: Job) -> bytes:

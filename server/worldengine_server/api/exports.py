@@ -10,9 +10,10 @@ from starlette.concurrency import run_in_threadpool
 from worldengine.errors import InvalidInput
 from worldengine.io.trajectory import format_trajectory
 from worldengine_server.api import pictures
-from worldengine_server.api.answers import ask, mending
+from worldengine_server.api.answers import ask_or_stand_in, mending
 from worldengine_server.api.service import App, Own, Service
 from worldengine_server.api.video_files import MP4
+from worldengine_server.schemas import EXACT_HEADER
 from worldengine_server.state import lineage
 from worldengine_server.state.database import new_id
 from worldengine_server.state.records import Job, SessionRecord, StepRecord
@@ -56,7 +57,7 @@ def trajectory(session: Own, app: App) -> Response:
 @router.get("/cloud.ply", responses=_gives(BYTES))
 async def cloud(session: Own, app: App) -> Response:
     """The remembered point cloud."""
-    return Response(await ask(app, session, Job(new_id(), "cloud")), media_type=BYTES)
+    return await _from_worker(app, session, Job(new_id(), "cloud"), BYTES)
 
 
 @router.get("/steps/{step}/video.mp4", responses=_gives(MP4))
@@ -78,14 +79,14 @@ async def frame(
     if index >= len(step.poses):
         raise InvalidInput(f"index: this step has frames 0 to {len(step.poses) - 1}.")
     job = Job(new_id(), "frame", step=step.id, index=index)
-    return Response(await ask(app, session, job), headers=_FOR_GOOD, media_type=PNG)
+    return await _from_worker(app, session, job, PNG, step)
 
 
 @router.get("/steps/{step}/depth.npy", responses=_gives(BYTES))
 async def depth(step: NamedStep, session: Own, app: App) -> Response:
     """The depth of the step's last frame: float32 metres along the camera's z axis."""
     job = Job(new_id(), "depth", step=step.id)
-    return Response(await ask(app, session, job), headers=_FOR_GOOD, media_type=BYTES)
+    return await _from_worker(app, session, job, BYTES, step)
 
 
 @router.get("/steps/{step}/thumbnail.jpg", responses=_gives(JPEG))
@@ -94,6 +95,15 @@ async def thumbnail(step: NamedStep, session: Own, app: App) -> Response:
     video = await mending(app, session, partial(run_in_threadpool, pictures.segment, app.db, step))
     picture = await run_in_threadpool(pictures.last_picture, video, THUMBNAIL_WIDTH)
     return Response(picture, headers=_FOR_GOOD, media_type=JPEG)
+
+
+async def _from_worker(
+    app: Service, session: SessionRecord, job: Job, media_type: str, step: StepRecord | None = None
+) -> Response:
+    file, exact = await ask_or_stand_in(app, session, job)
+    verdict = "no" if not exact else "unknown" if step and step.checksum is None else "yes"
+    caching = _FOR_GOOD if step and verdict == "yes" else {"Cache-Control": "no-store"}
+    return Response(file, 200, caching | {EXACT_HEADER: verdict}, media_type)
 
 
 async def _video(

@@ -20,7 +20,7 @@ from worldengine_server.state.database import Database
 from worldengine_server.state.pool import Pool
 from worldengine_server.state.records import TRASH
 
-_EVENTS = "step", "step_failed", "takeover", "quarantine"
+_EVENTS = "step", "step_failed", "takeover", "quarantine", "replay_differs"
 
 
 class Metrics(Collector):

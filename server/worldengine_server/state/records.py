@@ -71,6 +71,8 @@ class StepRecord:
     blocked: bool = False
     revision: int = 0
     """Of the rules that made it, which a replay follows."""
+    checksum: int | None = None
+    """Of its lossless frames, to check a replay against. Release 0.1.0 stored none."""
 
     @property
     def poses(self) -> Pose:

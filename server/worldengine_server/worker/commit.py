@@ -1,12 +1,15 @@
 """Making a step durable: encode it, write its blobs, then move the head in one fenced change."""
 
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from worldengine.errors import DiskFull
 from worldengine.geometry.cloud import Cloud
@@ -210,12 +213,17 @@ def _commit_step(claim: Claim, before: Head | None, draft: Draft, job: Job | Non
     return after
 
 
+def checksum(step: Step) -> int:
+    return zlib.crc32(np.ascontiguousarray(step.frames).data)
+
+
 def encode_step(draft: Draft, epoch: int, fps: int) -> tuple[StepRecord, bytes]:
     started, record = time.perf_counter(), draft.record
     geometry = Lazy(lambda: _geometry(draft)).start()
     segment = encode_segment(draft.step.frames, fps)
     timings = record.timings | {"encode": time.perf_counter() - started}
-    record = replace(record, timings={stage: round(s, 5) for stage, s in timings.items()})
+    rounded = {stage: round(seconds, 5) for stage, seconds in timings.items()}
+    record = replace(record, timings=rounded, checksum=checksum(draft.step))
 
     depth_size, parts = geometry()
     parts = {"init": segment.init, "fragment": segment.fragment} | parts

@@ -1,6 +1,5 @@
 """Runs one session's world: new steps, replays of stored ones, and lossless exports."""
 
-import io
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -8,9 +7,6 @@ from itertools import dropwhile
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from worldengine.arrays import Depth
 from worldengine.family import REVISION, Work
 from worldengine.geometry.sliding import Route
 from worldengine.io.ply import to_ply
@@ -18,6 +14,8 @@ from worldengine.io.scene import Scene
 from worldengine.io.video import encode_png
 from worldengine.runtime.lazy import Lazy
 from worldengine.world import Inspection, Step, World
+from worldengine_server.errors import ReplayDiffers
+from worldengine_server.messages import npy
 from worldengine_server.state import lineage, snapshots
 from worldengine_server.state.database import new_id
 from worldengine_server.state.records import Act, Job, SetupRecord, StepRecord
@@ -27,6 +25,7 @@ from worldengine_server.worker.commit import (
     Draft,
     Export,
     Result,
+    checksum,
     encode_step,
 )
 from worldengine_server.worker.models import Models
@@ -67,6 +66,8 @@ class ModelRunner:
         self._db, self._session = committer.claim.db, committer.claim.session
         self._in_background, self._models, self._recent = committer.background, models, recent
         self._committer = committer
+        self._differs_at: str | None = None
+        """The last step whose replay gave other frames than were shown."""
         self._inputs: Future[Any] | None = None
         self._spent = self._resumed = 0.0
 
@@ -106,7 +107,9 @@ class ModelRunner:
         )
         self.at, timings = new_id(), {"start": perf_counter() - started}
         camera, settings = world.setup.camera, world.setup.settings
-        setup = SetupRecord(camera, settings, world.setup.depth_source, self.at)
+        setup = SetupRecord(
+            camera, settings, world.setup.depth_source, self.at, world.setup.identity
+        )
         return replace(self._draft(None, None, self._photo(timings)), setup=setup)
 
     def rebuild(self, target: StepRecord, however_far: bool = False) -> Work[None]:
@@ -139,14 +142,15 @@ class ModelRunner:
         self, parent: StepRecord, act: Act, route: Route, prompt: str | None, ends_job: bool = False
     ) -> Work[Draft]:
         """Take a new step. The world must stand at `parent`."""
-        step = yield from self._follow(new_id(), route, prompt)
+        step = yield from self._follow(step_id := new_id(), route, prompt)
+        self._recent.add(self._session.id, step_id, step)
         pace = step.timings["model"] * self._session.fps / len(route.poses)
         self._models.record_pace(self._session.model, pace)
         return replace(self._draft(parent, act, step), ends_job=ends_job)
 
     def export(self, job: Job, target: StepRecord) -> Work[Export]:
         """A lossless frame, a depth map or the cloud. A `warm` job only brings the world there."""
-        step = self._recent.get((self._session.id, target.id))
+        step = kept = self._recent.get((self._session.id, target.id))
         if step is None and target.parent and 0 <= job.index < len(target.poses) - 1:
             # A world holds only its last frame, so an earlier one needs its step to run again.
             yield from self.rebuild(lineage.read_step(self._db, self._session, target.parent))
@@ -158,8 +162,10 @@ class ModelRunner:
         if job.kind == "cloud":
             cloud = self.world.state.cloud
             return Export(lambda: to_ply(*cloud.points()))
+        if kept is None and self._differs_at == target.id:
+            raise ReplayDiffers(f"A replay of step {target.number} differs from what was shown.")
         if job.kind == "depth":
-            return Export(partial(_npy, (step or self.world).depth))
+            return Export(partial(npy, (step or self.world).depth))
         return Export(partial(encode_png, step.frames[job.index] if step else self.world.frame))
 
     def redo_video(self, target: StepRecord) -> Work[Export]:
@@ -187,6 +193,7 @@ class ModelRunner:
         assert head
         snapshot = completed(point, engine, self._session.model, head.setup)
         self.world, self.at = engine.restore(snapshot), point.line[0].id
+        self._differs_at = None
 
     def _photo(self, timings: dict[str, float]) -> Step:
         state, depth = self.world.state, self.world.depth
@@ -196,8 +203,17 @@ class ModelRunner:
         """The seconds spent in `run`, which leave out the pauses in which other sessions ran."""
         return self._spent + perf_counter() - self._resumed
 
-    def _replay(self, step: StepRecord) -> Work[Step]:
-        return self._follow(step.id, Route(step.poses, step.blocked), step.prompt, step.revision)
+    def _replay(self, record: StepRecord) -> Work[Step]:
+        """Run a stored step again. The world goes on from it even if it comes out differently."""
+        route = Route(record.poses, record.blocked)
+        step = yield from self._follow(record.id, route, record.prompt, record.revision)
+        if record.checksum is None or record.checksum == checksum(step):
+            self._differs_at = None
+            self._recent.add(self._session.id, record.id, step)
+        else:
+            self._differs_at = record.id
+            self._models.events["replay_differs"] += 1
+        return step
 
     def _follow(
         self, step_id: str, route: Route, prompt: str | None, revision: int = REVISION
@@ -207,7 +223,6 @@ class ModelRunner:
         timings = step.timings | {"model": self._clock() - started}
         step = replace(step, timings=timings, blocked=route.blocked)
         self.at = step_id
-        self._recent.add(self._session.id, step_id, step)
         return step
 
     def _inspection(self) -> Lazy[Inspection] | None:
@@ -242,9 +257,3 @@ class ModelRunner:
 def _bytes_of(step: Step) -> int:
     """With its float32 depth, which is not read, since that would wait for it."""
     return step.frames.nbytes + 4 * step.frames[0, ..., 0].size
-
-
-def _npy(depth: Depth) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, depth)
-    return buffer.getvalue()

@@ -161,6 +161,32 @@ def test_an_undo_during_a_step_discards_it(server, gate):
     assert server.frame(session) == server.frame(walked(server, "w", "s"))
 
 
+def test_a_replay_is_served_only_if_it_is_what_was_shown(server):
+    session = server.create()
+    steady = server.act(session, keys="w")
+    unsteady = server.act(session, keys="w", prompt="unsteady")
+    files = "frame.png", "frame.png?index=1", "depth.npy"
+    fork = server.post(f"/sessions/{session}/fork")["id"]  # no worker has its frames in memory
+
+    def answers(session, act):
+        return [server.get(f"/sessions/{session}/steps/{act['step_id']}/{file}") for file in files]
+
+    for made, replayed in zip(answers(session, steady), answers(fork, steady), strict=True):
+        assert (replayed.content, replayed.headers["Worldengine-Exact"]) == (made.content, "yes")
+        assert "immutable" in replayed.headers["Cache-Control"]
+    assert {answer.headers["Worldengine-Exact"] for answer in answers(session, unsteady)} == {"yes"}
+
+    video = read_mp4(server.get(unsteady["video_url"]).content)
+    last, second, _ = stand_ins = answers(fork, unsteady)
+    assert np.array_equal(Image.open(io.BytesIO(last.content)), video[-1])
+    assert np.array_equal(Image.open(io.BytesIO(second.content)), video[1])
+    for headers in (answer.headers for answer in stand_ins):
+        assert (headers["Worldengine-Exact"], headers["Cache-Control"]) == ("no", "no-store")
+    wait_until(lambda: server.metric("worldengine_worker_events_total", event="replay_differs"))
+    onward = server.act(fork, keys="w", prompt="")
+    assert server.get(onward["frame_url"]).headers["Worldengine-Exact"] == "yes"
+
+
 def test_undo_reaches_the_last_act_the_recent_past_and_the_photo(server):
     session = walked(server, "w", "w")
     long = server.act(session, keys="w", seconds=75)
