@@ -1,6 +1,7 @@
 """The library's front door: load models once, then start and restore any number of worlds."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +29,7 @@ from worldengine.family import (
     resolve,
 )
 from worldengine.geometry.depth.base import DepthSource
-from worldengine.geometry.depth.sources import depth_files, open_depth_source
+from worldengine.geometry.depth.sources import depth_files, open_depth_source, same_source
 from worldengine.io.equirectangular import Projection
 from worldengine.io.first_cloud import first_cloud
 from worldengine.io.inputs import open_input
@@ -44,6 +45,8 @@ from worldengine.samples import SAMPLES
 from worldengine.settings import Options, Settings, validated
 from worldengine.world import World, WorldSetup, WorldState, checked_prompt
 
+log = logging.getLogger(__name__)
+
 ModelLike = str | Path | ModelSpec
 
 
@@ -51,18 +54,35 @@ ModelLike = str | Path | ModelSpec
 class LoadedModel:
     spec: ModelSpec
     generator: Generator
-    estimator: DepthSource
+    runtime: Runtime
     defaults: Settings
     """The settings of a new world that gives none."""
 
+    @property
+    def estimator(self) -> DepthSource:
+        """For new worlds. It changes when a depth network's download succeeds at last."""
+        return open_depth_source(self.spec.depth_model, self.runtime)
+
+    def warnings(self, settings: Settings, prompt: str) -> tuple[str, ...]:
+        """A sentence for each setting, and for any part of the prompt, that has no effect."""
+        name, acting = self.spec.name, {"seed", "collision", *self.spec.settings}
+        changed = [key for key, value in settings if value != getattr(self.defaults, key)]
+        said = [f"The setting {k} has no effect on {name}." for k in changed if k not in acting]
+        if prompt and not self.spec.uses_prompt:
+            said.append(f"The prompt has no effect on {name}.")
+        elif unread := self.generator.unread_tokens(prompt):
+            said.append(f"The prompt is too long for {name}: its last {unread} tokens are unread.")
+        return tuple(said)
+
     def start(self, scene: Scene, prompt: str, settings: Settings) -> World:
-        first = first_cloud(scene, self.estimator, frame_alone=not self.spec.gives_depth)
-        camera, source = first.camera, "given" if scene.has_depth else self.estimator.name
+        estimator = self.estimator
+        first = first_cloud(scene, estimator, frame_alone=not self.spec.gives_depth)
+        camera, source = first.camera, "given" if scene.has_depth else estimator.name
         return World(
             WorldSetup(self.spec, self.generator.identity, settings, camera, source),
             WorldState(0, prompt, np.eye(4), scene.image, first.depth, 1.0, first.cloud),
             self.generator.start(scene.image, camera, settings),
-            self.estimator,
+            estimator,
         )
 
     def warm_up(self, steps: int, advance: Callable[[], None] = lambda: None) -> Work[None]:
@@ -167,8 +187,7 @@ class Engine:
             loader: Loader = resolve_name(spec.loader)
             with spec.first_use():
                 generator = loader(spec, self.runtime)
-            estimator = open_depth_source(spec.depth_model, self.runtime)
-            loaded = LoadedModel(spec, generator, estimator, self.settings(model))
+            loaded = LoadedModel(spec, generator, self.runtime, self.settings(model))
             if steps := generator.warm_up_steps:
                 with reporting(self.runtime.progress, f"Compiling {spec.name}", steps) as advance:
                     finish(loaded.warm_up(steps, advance))
@@ -207,7 +226,10 @@ class Engine:
             camera = Camera.centred(spec.width, spec.height)
             image, depth_HW = self.load(model).generator.imagine(prompt, camera, chosen)
             photo = Scene(image, camera, calibrated=True, depth=depth_HW)
-        return self.load(model).start(photo, prompt, chosen)
+        loaded = self.load(model)
+        for warning in loaded.warnings(chosen, prompt):
+            log.warning("%s", warning)
+        return loaded.start(photo, prompt, chosen)
 
     def restore(self, snapshot: Mapping[str, bytes]) -> World:
         """Resume a world from `World.snapshot`, in any process that has the same weights."""
@@ -226,10 +248,14 @@ class Engine:
                 f"This world was made with {header['identity']}, and this engine has "
                 f"{loaded.generator.identity}. Load the same weights, or start a new world."
             )
+        # Release 0.1.0 stored only the source of the photo's depth.
+        estimator, name = loaded.estimator, header.get("estimator", header["depth_source"])
+        if name not in ("given", estimator.name) and not loaded.spec.gives_depth:
+            estimator = same_source(name, self.runtime)
         settings, camera = Settings(**header["settings"]), Camera(**header["camera"])
         return World(
             WorldSetup(loaded.spec, header["identity"], settings, camera, header["depth_source"]),
             state,
             loaded.generator.restore(parts.under("rollout", snapshot), camera, settings),
-            loaded.estimator,
+            estimator,
         )

@@ -121,7 +121,7 @@ class World:
         self.setup = setup
         self.state = state
         self._rollout = rollout
-        self._estimator = estimator
+        self.estimator = estimator
         self._guide: Pixels | None = None
         self._history: tuple[Pixels, ...] = ()
 
@@ -200,11 +200,13 @@ class World:
         after = WorldState(
             number, prompt, pose, frame, depth, scale, cloud, None if clip.cloud else keyframe
         )
+        fused = perf_counter()
         clip.accept()
+        timings = {"depth": estimated - started, "remember": fused - estimated}
+        timings["refresh"] = perf_counter() - fused  # a causal model's pass; a GPU only queues it
         self.state, self._guide, self._history = after, clip.guide, clip.history
         if after.keyframe and self._reads_cloud:
             cloud.prefetch()
-        timings = {"depth": estimated - started, "remember": perf_counter() - estimated}
         return Step(
             number, clip.frames, poses, scaled(depth, scale), prompt, clip.timings | timings
         )
@@ -234,6 +236,7 @@ class World:
             "settings": setup.settings.model_dump(),
             "camera": asdict(setup.camera),
             "depth_source": setup.depth_source,
+            "estimator": self.estimator.name,
         }
         rollout = parts.nest("rollout", self._rollout.snapshot())
         return Lazy(lambda: state.snapshot(header) | rollout)
@@ -266,7 +269,7 @@ class World:
     def _depth_of(self, frame: Pixels, clip: StepOutput) -> Depth | Lazy[Depth]:
         depth: Depth | Lazy[Depth] | None = clip.depth
         if depth is None:
-            depth = self._estimator.estimate(frame, self.setup.camera).lazy_depth
+            depth = self.estimator.estimate(frame, self.setup.camera).lazy_depth
         if not isinstance(depth, Lazy) and not np.isfinite(depth).all():
             raise StepFailed("The step's depth holds NaN. The world is unchanged; try again.")
         return depth

@@ -31,7 +31,7 @@ def test_the_answers_say_what_had_no_effect(server):
     session = server.create(model="magicworld-fast", steps=1, guidance=3, prompt="a trail")
     idle = "The setting guidance has no effect on magicworld-fast."
     assert server.session(session)["warnings"] == [idle]
-    cut = "The prompt is too long for magicworld-fast: its last 4 tokens have no effect."
+    cut = "The prompt is too long for magicworld-fast: its last 4 tokens are unread."
     assert server.act(session, keys="w", prompt="a trail at dusk")["warnings"] == [idle, cut]
     assert server.session(server.create(model="magicworld", guidance=3))["warnings"] == []
 

@@ -6,6 +6,7 @@ memory, and only while a world holds them.
 
 import hashlib
 import html
+import logging
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,6 +28,8 @@ from worldengine.models.wan.umt5 import TextEncoder
 from worldengine.runtime.accelerator import open_accelerator
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.tensors import Checkpoint
+
+log = logging.getLogger(__name__)
 
 NEGATIVE_PROMPT = (
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，"
@@ -83,6 +86,8 @@ class Prompts:
         if (features := self._held.get(key)) is None:
             features = self._from_disk(key, ids) if prompt in self.stock else self._encode(ids)
             self._held[key] = features
+            if len(ids) <= len(words) and prompt not in self.stock:
+                log.warning("Only the first %d tokens of the prompt are read.", max_tokens)
         return features
 
     def _encode(self, ids: list[int]) -> Tensor:
