@@ -93,7 +93,9 @@ def restore(db: Database, backup: Blobs, only: Collection[str] = (), track: Trac
         raise InvalidInput(f"This backup has no session {', '.join(sorted(unknown))}.")
     expiry.postpone(db)
     if not only:
-        _put_all(db, META, index.meta)
+        # What the store knows of sign-outs is newer. The made-up key owns the backup's sessions.
+        kept = db.keys(META) - {"api_key"}
+        _put_all(db, META, {key: value for key, value in index.meta.items() if key not in kept})
     faults = {}
     for session_id in track(list(only) or index.sessions):
         try:
@@ -122,6 +124,7 @@ def _save(db: Database, backup: Blobs, session_id: str) -> list[str] | None:
     kept = lineage.ancestry(family, session.origin)
     steps = {key: s for key, s in family.items() if s.session == session_id or key in kept}
     lost += _copy(db.blobs, backup, _step_checks(steps))
+    _copy_scene(db.blobs, backup, session)
     if db.get(SESSIONS, session_id) is None:
         return None
     saved = SavedSession(session, head, used, share, manifests, outcomes, steps)
@@ -140,6 +143,7 @@ def _install(db: Database, backup: Blobs, saved: SavedSession) -> list[str]:
     _put_all(db, steps, saved.steps)
     _put_all(db, outcomes, saved.outcomes)
     lost = _copy(backup, db.blobs, _step_checks(saved.steps))
+    _copy_scene(backup, db.blobs, session)
     parts = _snapshot_checks(session, saved.snapshots)
     _copy(backup, db.blobs, parts)
 
@@ -171,6 +175,11 @@ def _snapshot_checks(session: SessionRecord, manifests: Mapping[str, Manifest]) 
 
 def _step_checks(steps: Mapping[str, StepRecord]) -> dict[str, Check]:
     return {step.blob: partial(videos.checked, step) for step in steps.values()}
+
+
+def _copy_scene(source: Blobs, target: Blobs, session: SessionRecord) -> None:
+    """Not every session has one, and it is read only to mend the first snapshot."""
+    _copy(source, target, {f"{session.id}/{snapshots.SCENE}": bool})
 
 
 def _copy(source: Blobs, target: Blobs, checks: Mapping[str, Check]) -> list[str]:
@@ -216,5 +225,5 @@ def _read(backup: Blobs, name: str, kind: type[T]) -> T:
         return TypeAdapter(kind).validate_json(gzip.decompress(backup.get(name)))
     except (OSError, EOFError, zlib.error, ValidationError) as error:
         raise Damaged(
-            f"Cannot read blobs/{name}: this backup is unfinished, damaged or from a later release."
+            f"Cannot read blobs/{name}: the backup is missing, unfinished, damaged or too new."
         ) from error

@@ -120,7 +120,7 @@ def _apply_making_room(db: Database, change: Change, session: SessionRecord) -> 
     steps, members = db.all(STEPS.of(session.family)), db.all(MEMBERS.of(session.family))
     members.pop(session.id, None)
     first = {k: found for k, found in db.all(SNAPSHOTS.of(session.id)).items() if not found.number}
-    keep = {f"{session.id}/{file}" for file in snapshots.files_of(first)}
+    keep = {f"{session.id}/{file}" for file in snapshots.files_of(first) | {snapshots.SCENE}}
     db.blobs.clear(session.id, keep | {steps[key].blob for key in _inherited(steps, members)})
     deadline = time.monotonic() + _STORE_RECOVERS_S
     while time.monotonic() < deadline:

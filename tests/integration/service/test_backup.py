@@ -8,6 +8,8 @@ from tests.support.puppet import PUPPET, Gate
 from tests.support.servers import Process, cluster, problem, serve, wait_until
 from tests.support.viewers import watch
 from worldengine.io.video import read_mp4
+from worldengine_server.state import sign_outs
+from worldengine_server.state.database import Database
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +81,12 @@ def test_a_restore_under_a_live_worker_is_like_an_undo(on_redis, tmp_path):
     server, backup = service[0], tmp_path / "backup"
     session, deleted = walked(server, 2.5), walked(server, 1)
     saved = {key: (video(server, key), server.frame(key)) for key in (session, deleted)}
+    files = set((server.data / "blobs" / deleted).iterdir())
+    db = Database.open(server.redis.url, str(server.data))
+    sign_outs.add(db, "owner", "before")
     assert run(service, "backup", backup) == (0, "Saved 2 of 2 sessions whole.\n")
 
+    sign_outs.add(db, "owner", "since")
     server.http.delete(f"/sessions/{deleted}")
     later, newer = server.act(session, keys="d", seconds=10), walked(server, 1)
     running = server.begin(session, keys="w", prompt=gate.prompt)
@@ -90,6 +96,8 @@ def test_a_restore_under_a_live_worker_is_like_an_undo(on_redis, tmp_path):
         viewer.wait_for("reset", step=10)
     assert problem(server.finish(running)) == (409, "undone")
     assert {key: (video(server, key), server.frame(key)) for key in saved} == saved
+    assert set((server.data / "blobs" / deleted).iterdir()) == files
+    assert sign_outs.includes(db, "owner", "since")
     assert server.act(session, keys="w", prompt="")["step"] == 11
     assert server.session(newer)["step"] == 4
     assert server.post(f"/sessions/{session}/undo", step=later["step_id"])["step"] == 50
