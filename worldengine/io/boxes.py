@@ -7,7 +7,7 @@ from collections.abc import Iterator
 def check_whole(data: bytes) -> None:
     """libheif draws the tiles that a cut file still has, and leaves the others green."""
     seen = set()
-    for kind, _ in _boxes(memoryview(data)):
+    for kind, _ in boxes(memoryview(data)):
         seen.add(kind)
         if {b"meta", b"mdat"} <= seen:
             return  # Phones append data of their own, which is no box.
@@ -15,9 +15,9 @@ def check_whole(data: bytes) -> None:
 
 def colour_codes(data: bytes) -> tuple[int, int] | None:
     """The primaries and transfer of the main picture. A gain map beside it has its own."""
-    meta = dict(_boxes(next(b for kind, b in _boxes(memoryview(data)) if kind == b"meta")[4:]))
-    properties = dict(_boxes(meta[b"iprp"]))
-    listed = list(_boxes(properties[b"ipco"]))
+    meta = dict(boxes(next(b for kind, b in boxes(memoryview(data)) if kind == b"meta")[4:]))
+    properties = dict(boxes(meta[b"iprp"]))
+    listed = list(boxes(properties[b"ipco"]))
     for number in _properties_of(int.from_bytes(meta[b"pitm"][4:]), properties[b"ipma"]):
         kind, body = listed[number - 1]
         if number and kind == b"colr" and body[:4] == b"nclx":
@@ -25,7 +25,7 @@ def colour_codes(data: bytes) -> tuple[int, int] | None:
     return None
 
 
-def _boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+def boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     while data:
         (size, kind), header = struct.unpack_from(">I4s", data), 8
         if size == 1:

@@ -5,12 +5,14 @@ Any part of it can therefore be read from the header and the few fragments that 
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from worldengine.io.boxes import boxes
 
 _CONTAINERS = (b"moov", b"trak", b"mdia", b"minf", b"stbl")
 _DURATION_AT = {b"mvhd": 16, b"tkhd": 20, b"mdhd": 16}
@@ -71,18 +73,19 @@ def _indexed(init: bytes, frame_ticks: int, sizes: list[list[int]], offsets: lis
     (movie_scale,) = struct.unpack_from(">I", _find(init, b"moov", b"mvhd"), 12)
     (track_scale,) = struct.unpack_from(">I", _find(init, b"moov", b"trak", b"mdia", b"mdhd"), 12)
 
-    def rewritten(kind: bytes, body: bytes) -> bytes:
+    def rewritten(kind: bytes, view: memoryview) -> bytes:
+        body = bytes(view)
         if kind in tables:
             return tables[kind]
         if kind in _CONTAINERS:
-            body = b"".join(rewritten(*box) for box in _boxes(body))
+            body = b"".join(rewritten(*box) for box in boxes(view))
         elif at := _DURATION_AT.get(kind):
             scale = track_scale if kind == b"mdhd" else movie_scale
             duration = min(frames * frame_ticks * scale // track_scale, _LONGEST)
             body = body[:at] + duration.to_bytes(4) + body[at + 4 :]
         return _box(kind, body)
 
-    return b"".join(rewritten(*box) for box in _boxes(init))
+    return b"".join(rewritten(*box) for box in boxes(memoryview(init)))
 
 
 def _table(kind: bytes, rows: ArrayLike, dtype: str = ">u4", skipped: int = 4) -> bytes:
@@ -95,14 +98,8 @@ def _box(kind: bytes, body: bytes) -> bytes:
     return (8 + len(body)).to_bytes(4) + kind + body
 
 
-def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    start = 0
-    while (end := start + int.from_bytes(data[start : start + 4])) > start:
-        yield data[start + 4 : start + 8], data[start + 8 : end]
-        start = end
-
-
 def _find(data: bytes, *path: bytes) -> bytes:
+    view = memoryview(data)
     for kind in path:
-        data = dict(_boxes(data))[kind]
-    return data
+        view = dict(boxes(view))[kind]
+    return bytes(view)
