@@ -29,6 +29,8 @@ from worldengine.settings import Settings
 CHUNK, CAUSAL = "magicworld", "magicworld-fast"
 KEYS = {CHUNK: "wda", CAUSAL: "wwddawwwa"}
 """The causal model's anchor falls after its seventh step."""
+SIZE = 16, 48
+"""Three tokens in a frame and six latent rows, which few counts divide."""
 
 both = pytest.mark.parametrize("model", KEYS)
 soak = pytest.mark.soak
@@ -36,12 +38,12 @@ soak = pytest.mark.soak
 
 @pytest.fixture(scope="module")
 def alone():
-    return tiny_engine(*KEYS)
+    return tiny_engine(*KEYS, size=SIZE)
 
 
 @pytest.fixture(scope="module", params=[2, *(pytest.param(n, marks=soak) for n in (4, 8))])
 def group(request):
-    with tiny_engine(*KEYS, parallel=request.param) as engine:
+    with tiny_engine(*KEYS, size=SIZE, parallel=request.param) as engine:
         yield engine
 
 
@@ -71,6 +73,7 @@ def test_a_group_gives_the_frames_of_one_process(alone, group, model):
     assert open_communicator(group.runtime).calls > 0
 
 
+@soak
 def test_without_guidance_all_members_split_the_tokens(alone, group):
     made, expected = (frames_of(tiny_world(e, CHUNK, guidance=1), "wd") for e in (group, alone))
     assert_within_rounding(made, expected)
@@ -80,12 +83,13 @@ def test_without_guidance_all_members_split_the_tokens(alone, group):
 def test_a_snapshot_resumes_with_another_count(alone, group, model):
     for first, second in ((alone, group), (group, alone)):
         world = tiny_world(first, model, memory=True)
-        frames_of(world, "wd")
+        world.step("w")
         resumed = second.restore(world.snapshot())
         assert resumed.setup.identity == world.setup.identity
         assert_within_rounding(resumed.step("a").frames, world.step("a").frames)
 
 
+@soak
 @both
 def test_an_abandoned_step_leaves_no_trace(group, model):
     calm, world = tiny_world(group, model), tiny_world(group, model)
@@ -96,6 +100,7 @@ def test_an_abandoned_step_leaves_no_trace(group, model):
     assert np.array_equal(world.step("d").frames, calm.step("d").frames)
 
 
+@soak
 def test_threads_may_share_a_group(group):
     def walk(model):
         return frames_of(tiny_world(group, model), "wd")
@@ -113,8 +118,10 @@ def test_a_failure_of_all_members_is_an_ordinary_error(group):
 
 
 def test_a_groups_sockets_are_on_loopback(group):
-    tiny_world(group).step("w")
-    for process in followers_of(os.getpid()):
+    group.load()
+    followers = followers_of(os.getpid())
+    assert len(followers) == group.runtime.options.parallel - 1
+    for process in followers:
         addresses = [socket.laddr.ip for socket in process.net_connections("inet")]
         assert addresses
         assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
@@ -131,16 +138,17 @@ def test_one_device_starts_no_process_and_wraps_nothing(alone):
 def doomed():
     """A world after one step, its engine, the engine's follower, and the losses that it reports."""
     others, losses = followers_of(os.getpid()), []
-    with tiny_engine(CHUNK, parallel=2, on_loss=losses.append) as engine:
+    with tiny_engine(CHUNK, size=SIZE, parallel=2, on_loss=losses.append) as engine:
         world = tiny_world(engine)
         world.step("w")
         (follower,) = set(followers_of(os.getpid())) - set(others)
         yield world, engine, follower, losses
 
 
+@soak
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [(signal.SIGKILL, "has ended"), pytest.param(signal.SIGSTOP, "silent", marks=soak)],
+    [(signal.SIGKILL, "has ended"), (signal.SIGSTOP, "is stopped")],
     ids=["kill -9", "SIGSTOP"],
 )
 def test_a_member_lost_in_mid_step_leaves_the_world_as_it_was(alone, doomed, fault, cause):

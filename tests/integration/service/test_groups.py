@@ -23,8 +23,8 @@ class TwoGpuServer(Server):
         self._command[1:3] = [
             "-c",
             "from worldengine.runtime import probe\n"
-            "probe.describe = {0: (85e9, 9), 1: (85e9, 9)}.get\n"
-            "probe.version = lambda _: '2.13.0+cu130'\n"
+            "probe.describe = dict.fromkeys((0, 1), probe.Card(85e9, 9, 13)).get\n"
+            "probe.torch_cuda = lambda: 13\n"
             "from worldengine_server.cli import main\n"
             "main()",
         ]
@@ -96,7 +96,7 @@ def test_a_lost_member_restarts_the_group_and_no_step_is_lost_or_doubled(tmp_pat
             viewer.assert_unbroken()
             assert [step["step"] for step in viewer.of("step")] == [1, 2, 3, 4]
         causes = [r["message"] for r in worker.records() if "is lost" in r["message"]]
-        assert ["has ended" in causes[0], "silent" in causes[1], len(causes)] == [True, True, 2]
+        assert ["has ended" in causes[0], "stopped" in causes[1], len(causes)] == [True, True, 2]
         assert httpx.get(f"http://127.0.0.1:{port}/readyz", trust_env=False).status_code == 200
 
         left = psutil.Process(worker.pid).children(recursive=True)

@@ -15,7 +15,7 @@ from worldengine.runtime.accelerator import open_accelerator
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.parallel.communicator import TIMEOUT, Communicator
 from worldengine.runtime.parallel.member import MEMBER, RUNTIME, Key, Member, Reply, Request
-from worldengine.runtime.parallel.processes import Answers, Followers
+from worldengine.runtime.parallel.processes import Followers, Replies
 
 T = TypeVar("T")
 Arguments = tuple[Any, ...]
@@ -84,30 +84,30 @@ class Group:
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function` on every member. For a `Shared` argument, each gives its own object."""
         with self._accelerator.working():
-            answers = self._ask(function, arguments)
-            for answer in answers:
-                answer.add_done_callback(lambda done: self._heard(done.result()))
+            replies = self._ask(function, arguments)
+            for reply in replies:
+                reply.add_done_callback(lambda done: self._heard(done.result()))
             try:
                 result = function(*(a.value if isinstance(a, Shared) else a for a in arguments))
             except Exception as error:
                 self._heard(ours := self._member.reply(error))
-                self._agree(ours, answers)
+                self._agree(ours, replies)
                 raise
             except BaseException:
                 self._followers.lose("a step was interrupted")
                 raise
-            self._agree(self._member.reply(), answers)
+            self._agree(self._member.reply(), replies)
             return result
 
     def _make(
         self, key: Key, make: Callable[..., Any], arguments: Arguments, background: bool = False
     ) -> None:
-        answers = self._ask(make, arguments, keep=key, background=background)
-        for reply in self._followers.wait(answers):
+        replies = self._ask(make, arguments, keep=key, background=background)
+        for reply in self._followers.wait(replies, None if background else TIMEOUT.total_seconds()):
             if reply.error:
                 raise ModelUnavailable(f"Member {reply.rank} of the group failed: {reply.error}")
 
-    def _ask(self, function: Callable[..., Any], arguments: Arguments, **how: Any) -> Answers:
+    def _ask(self, function: Callable[..., Any], arguments: Arguments, **how: Any) -> Replies:
         keyed = tuple(a.key if isinstance(a, Shared) else a for a in arguments)
         with self._accelerator.working():
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
@@ -117,9 +117,9 @@ class Group:
         if reply and reply.error:
             self._followers.doubt(f"member {reply.rank} failed alone ({reply.error})")
 
-    def _agree(self, ours: Reply, answers: Answers) -> None:
+    def _agree(self, ours: Reply, replies: Replies) -> None:
         followers = self._followers
-        for theirs in followers.wait(answers, TIMEOUT.total_seconds()):
+        for theirs in followers.wait(replies, TIMEOUT.total_seconds()):
             if theirs.calls != ours.calls or bool(theirs.error) != bool(ours.error):
                 reason = theirs.error or ours.error or "their exchanges differ"
                 followers.lose(f"members 0 and {theirs.rank} are out of step ({reason})")

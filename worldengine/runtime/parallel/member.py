@@ -67,7 +67,7 @@ class Member:
         describe = str if isinstance(error, WorldEngineError) else repr
         return Reply(self.rank, calls, describe(error) if error else None)
 
-    def serve(self, pickled: bytes, answer: Callable[[Reply], None]) -> None:
+    def serve(self, pickled: bytes, send: Callable[[Reply], None]) -> None:
         request: Request = pickle.loads(pickled)
         arguments = [self._kept[a] if isinstance(a, Key) else a for a in request.arguments]
         for key in request.dropped:
@@ -79,10 +79,10 @@ class Member:
             except Exception as error:
                 if not isinstance(error, WorldEngineError):
                     log.exception("Member %d failed", self.rank)
-                return answer(self.reply(error))
+                return send(self.reply(error))
             if request.keep is not None:
                 self._kept[request.keep] = result
-            return answer(self.reply())
+            return send(self.reply())
 
         if request.background:
             Thread(target=call, daemon=True).start()

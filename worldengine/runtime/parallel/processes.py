@@ -17,22 +17,22 @@ from typing import Any
 
 from worldengine.errors import GroupLost
 
-BEAT_S = 0.5
-SILENCE_S = 15.0
-"""A follower that has not been heard for this long is frozen."""
+STOPPED_S = 3.0
+"""A follower that a signal has stopped for this long is given up."""
 GRACE_S = 10.0
 """Once a call has failed on one member, the others have this long to fail likewise."""
 
-Answers = list[Future[Any]]
+Replies = list[Future[Any]]
 
+_POLL_S = 0.25
 _MAIN = "worldengine.runtime.parallel.follower"
 
 
 class Followers:
     """Members 1 and up. They live and end together.
 
-    Each is a child that reads requests from a private socket pair. When one exits or falls
-    silent, all are killed, `on_loss` is told, and every open and later request fails with
+    Each is a child that reads requests from a private socket pair. When one exits or stays
+    stopped, all are killed, `on_loss` is told, and every open and later request fails with
     `GroupLost`. The kernel kills them if the leader dies.
     """
 
@@ -52,23 +52,23 @@ class Followers:
             Thread(target=self._keep, args=(rank, started), name="follower", daemon=True).start()
             started.wait()
 
-    def ask(self, request: bytes) -> Answers:
-        """Send a request to every follower, and give their answers to come."""
+    def ask(self, request: bytes) -> Replies:
+        """Send a request to every follower, and give their replies to come."""
         with self._sending:
             with self._state:
                 self._check()
-                number, answers = next(self._numbers), [Future[Any]() for _ in self._pipes]
-                self._open |= {(rank, number): answer for rank, answer in enumerate(answers, 1)}
+                number, replies = next(self._numbers), [Future[Any]() for _ in self._pipes]
+                self._open |= {(rank, number): reply for rank, reply in enumerate(replies, 1)}
             for pipe in self._pipes:
                 with suppress(OSError):  # its keeper finds out why
                     pipe.send((number, request))
-        return answers
+        return replies
 
-    def wait(self, answers: Answers, timeout_s: float | None = None) -> list[Any]:
-        if wait(answers, timeout_s).not_done:
-            self.lose(f"a member has not answered for {timeout_s:g} s")
+    def wait(self, replies: Replies, timeout_s: float | None) -> list[Any]:
+        if wait(replies, timeout_s).not_done:
+            self.lose(f"a member has not replied for {timeout_s:g} s")
         self._check()
-        return [answer.result() for answer in answers]
+        return [reply.result() for reply in replies]
 
     def doubt(self, cause: str) -> None:
         """Lose the group unless `trust` follows soon: members may be waiting for each other."""
@@ -113,19 +113,21 @@ class Followers:
             return self.lose(f"member {rank} could not start ({error})")
         finally:
             started.set()
-        # Counted in beats and not by the clock, so that a pause of the leader blames nobody.
-        missed = 0
+        stopped_s = 0.0
         with suppress(EOFError, OSError):
-            while missed < SILENCE_S / BEAT_S:
+            while stopped_s < STOPPED_S:
                 if time.monotonic() > self._deadline:
                     return self.lose(self._doubt)
-                missed = 0 if pipe.poll(BEAT_S) else missed + 1
-                if not missed and (message := pipe.recv()):
-                    number, answer = message
+                if pipe.poll(_POLL_S):
+                    number, reply = pipe.recv()
                     with self._state:
                         if waiting := self._open.pop((rank, number), None):
-                            waiting.set_result(answer)
-            return self.lose(f"member {rank} has been silent for {SILENCE_S:g} s")
+                            waiting.set_result(reply)
+                elif os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+                    stopped_s += _POLL_S
+                else:
+                    stopped_s = 0
+            return self.lose(f"member {rank} (process {process.pid}) is stopped")
         return self.lose(f"member {rank} (process {process.pid}) has ended")
 
     def _start(self, rank: int) -> tuple["subprocess.Popen[bytes]", Connection]:

@@ -8,12 +8,12 @@ from worldengine.runtime import probe
 from worldengine.runtime.parallel.devices import worker_devices
 from worldengine.settings import Options
 
-H100, GTX_1080 = (85e9, 9), (8e9, 6)
+H100, GTX_1080 = probe.Card(85e9, 9, 13), probe.Card(8e9, 6, 13)
 
 
 @pytest.fixture
 def install(monkeypatch):
-    monkeypatch.setattr(probe, "version", lambda _: "2.13.0+cu130")
+    monkeypatch.setattr(probe, "torch_cuda", lambda: 13)
     return lambda cards: monkeypatch.setattr(probe, "describe", dict(enumerate(cards)).get)
 
 
@@ -30,7 +30,6 @@ def install(monkeypatch):
         ([GTX_1080, H100], {}, ["cuda:1"]),
         ([GTX_1080] * 2, {}, [None]),
     ],
-    ids=str,
 )
 def test_there_is_a_worker_for_each_gpu_or_group(install, cards, options, devices):
     install(cards)
