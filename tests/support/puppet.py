@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from pkgutil import resolve_name
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -129,12 +128,15 @@ def load_gated(spec, runtime):
     generator = resolve_name(real.loader)(replace(spec, name=real.name), runtime)
 
     def behind_gate(rollout):
+        ungated = rollout.step
+
         def step(request):
-            clip = yield from rollout.step(request)
+            clip = yield from ungated(request)
             yield from Gate(Path(os.environ["TEST_GATES"], spec.name, str(request.number))).hold()
             return clip
 
-        return SimpleNamespace(step=step, snapshot=rollout.snapshot, close=rollout.close)
+        rollout.step = step
+        return rollout
 
     restore = generator.restore
     generator.restore = lambda *arguments: behind_gate(restore(*arguments))
