@@ -14,6 +14,7 @@ const WORDS = {
   offline: () => "Connection lost. Reconnecting…",
   reconnecting: () => "The worker was lost. Reconnecting… Your world is safe.",
   rebuilding: () => "Getting the world ready…",
+  unavailable: () => "This world waits for a worker that can run it.",
   queued: ({ place }) => describePlace(place),
   loading: ({ progress }) => describeProgress(progress),
 };

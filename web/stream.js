@@ -10,7 +10,13 @@ import { fromRows } from "./pose.js";
 /** @typedef {{width: number, height: number, nearness: Float32Array}} DepthMap In 1 / metres. */
 /** @typedef {{points: Float32Array, colours: Bytes}} Cloud */
 /** @typedef {{role: "owner" | "spectator", session: Session, model: Model | null}} Hello */
-/** @typedef {{state: string, place?: number | null, progress?: Progress | null}} Status */
+/**
+ * @typedef {object} Status
+ * @property {string} state
+ * @property {number | null} [place]
+ * @property {Progress | null} [progress]
+ * @property {string | null} [detail]
+ */
 /** @typedef {{id: string, step: number, prompt: string, pose: Pose, depth: DepthMap}} Head */
 
 /**

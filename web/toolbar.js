@@ -70,6 +70,16 @@ export class Toolbar {
     this.#head = head;
   }
 
+  /** @param {string | null} reason Why no worker can run this world, until one can. */
+  offerToContinue(reason) {
+    if (!reason) return dismiss();
+    const accept = async () => {
+      const { id } = await json("POST", `${this.#path}/continue`);
+      location.hash = `session=${id}`;
+    };
+    tell(reason, { offer: { label: "Continue from this picture", accept } });
+  }
+
   /** @param {SubmitEvent} event */
   #setPrompt(event) {
     event.preventDefault();

@@ -21,7 +21,7 @@ import { wallsOf } from "./walls.js";
 const LONGEST_TICK_S = 0.1;
 const GUESSED_DEPTH =
   "This server has no depth network, so depth is a guess (relief) and things may look flat.";
-const DISCONNECTED = ["connecting", "offline"];
+const DISCONNECTED = ["connecting", "offline", "unavailable"];
 
 /** @implements {Listener} */
 export class Walk {
@@ -129,6 +129,10 @@ export class Walk {
   status(status) {
     const lost = ["offline", "reconnecting"].includes(status.state);
     if (lost && status.state !== this.#hud.status.state) this.#input.release();
+    const detail = status.detail ?? null;
+    if (this.#world?.driving && detail !== (this.#hud.status.detail ?? null)) {
+      this.#toolbar.offerToContinue(detail);
+    }
     this.#hud.status = status;
   }
 
