@@ -40,7 +40,8 @@ def test_memory_brings_preview_back_to_the_photo(output):
 def test_progress_shows_without_a_terminal(tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "LINE_EVERY_S", 0.02)
     result = run(SAMPLES["trail"].image, "-o", tmp_path, "--suite=revisit")
-    assert "Walking: 33% after" in result.output
+    assert "Walking: 25% after" in result.output
+    assert "Depth was guessed with no network (layout)" in result.output
 
 
 def test_the_report_plays_its_videos_side_by_side_and_shows_names_as_text(output):

@@ -124,6 +124,8 @@ def _print(results: "Results", page: Path) -> None:
         for label, cells in scores.rows:
             table.add_row(label, *_headlines(cells))
         console.print(table)
+    if guessed := report.guessed_depth(results):
+        console.print(guessed, soft_wrap=True)
     console.print(f"Report: {page}", soft_wrap=True)
     if errors := [walk.error for one in results.variants for walk in one.walks if walk.error]:
         console.print(f"{len(errors)} walks failed; run again to retry them. {errors[0]}")

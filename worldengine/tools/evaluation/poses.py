@@ -1,5 +1,7 @@
-"""Camera control: recover poses from frames with COLMAP, and compare them with those asked for."""
+"""What COLMAP finds in frames: their poses, to compare with those asked for, and kept shapes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -19,6 +21,7 @@ MAX_VIEWS = 16
 _STANDING_M = 1e-3
 _MIN_MATCHES = 15
 _MAX_ERROR_PX = 1.5
+_CELLS_ACROSS = 12
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,30 @@ def compare(asked: Pose, recovered: Pose) -> CameraError:
 
 def recover(frames: Pixels, camera: Camera, moving: bool) -> Pose | None:
     """Poses up to scale. Without parallax there is no structure, so only rotations are found."""
+    with _database(frames, camera) as (database, names):
+        return _mapped(database, names) if moving else _turned(database, names, camera)
+
+
+def shapes_kept(photo: Pixels, view: Pixels, camera: Camera) -> float | None:
+    """Of the photo's cells that hold features, the share in which one is found again in `view`.
+
+    SIFT finds a feature again after a shift, a turn or a zoom, but not after a shear or a smear.
+    """
+    with (
+        _database(np.stack([photo, view]), camera) as (database, _),
+        pycolmap.Database.open(database) as found,
+    ):
+        features_N2 = found.read_keypoints(1)[:, :2]
+        again = found.read_matches(1, 2)[:, 0]
+    if len(features_N2) < _MIN_MATCHES:
+        return None
+    cells_N2 = (features_N2 * _CELLS_ACROSS / max(camera.width, camera.height)).astype(int)
+    return len(np.unique(cells_N2[again], axis=0)) / len(np.unique(cells_N2, axis=0))
+
+
+@contextmanager
+def _database(frames: Pixels, camera: Camera) -> Iterator[tuple[Path, list[str]]]:
+    """COLMAP's features and matches of the frames, and the frames' names there."""
     pycolmap.logging.minloglevel = pycolmap.logging.FATAL.value
     pycolmap.set_random_seed(0)
     with TemporaryDirectory() as scratch:
@@ -59,8 +86,7 @@ def recover(frames: Pixels, camera: Camera, moving: bool) -> Pose | None:
         names = [f"{index:03}.png" for index in range(len(frames))]
         for name, frame in zip(names, frames, strict=True):
             Image.fromarray(frame).save(folder / name, compress_level=0)
-        database = _matched(folder, names, camera)
-        return _mapped(database, names) if moving else _turned(database, names, camera)
+        yield _matched(folder, names, camera), names
 
 
 def _moves(poses: Pose) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from worldengine.geometry.depth.sources import WEIGHTLESS
 from worldengine.tools.evaluation import vbench
 from worldengine.tools.evaluation.plots import plots
 from worldengine.tools.evaluation.results import ALL, Record, Results, Scores
@@ -13,13 +14,18 @@ from worldengine.tools.evaluation.walks import Suite
 
 COLUMNS = {
     "psnr": ("PSNR, dB ↑", ".1f"),
+    "estimated_psnr": ("Without depth, dB ↑", ".1f"),
+    "depth_error": ("Depth error ↓", ".0%"),
     "first_psnr": ("At the start, dB ↑", ".1f"),
     "still_psnr": ("Standing still, dB", ".1f"),
     "ssim": ("SSIM ↑", ".3f"),
+    "estimated_ssim": ("SSIM without depth ↑", ".3f"),
     "similarity": ("Feature cosine ↑", ".3f"),
     "fvd": ("Fréchet distance ↓", ".4g"),
+    "shapes_kept": ("Shapes kept in an orbit ↑", ".0%"),
     "return_psnr": ("On return, dB ↑", ".1f"),
     "return_similarity": ("Feature cosine ↑", ".3f"),
+    "way_similarity": ("Cosine in an orbit ↑", ".3f"),
     "away_psnr": ("Farthest view, dB", ".1f"),
     "frozen": ("Frozen ↓", ".0%"),
     "unrecovered": ("Poses not recovered ↓", ".0%"),
@@ -73,6 +79,14 @@ def table(results: Results, suite: Suite, by_route: bool = False) -> ScoreTable:
     )
 
 
+def guessed_depth(results: Results) -> str | None:
+    """A warning, if any walk's depth came from no network and no sensor."""
+    used = {source for variant in results.variants for source in variant.depth_sources}
+    if guesses := sorted(used & WEIGHTLESS.keys()):
+        return f"Depth was guessed with no network ({', '.join(guesses)}), which limits the scores."
+    return None
+
+
 def write_report(results: Results, folder: Path) -> Path:
     """One page that needs no network. It plays the videos from beside it."""
     sections = [
@@ -96,6 +110,7 @@ def write_report(results: Results, folder: Path) -> Path:
         sections=sections,
         vbench=ScoreTable.of(scored | paper),
         caption=_caption,
+        guessed=guessed_depth(results),
     )
     path = folder / "report.html"
     path.write_text(page, encoding="utf-8")

@@ -28,6 +28,8 @@ class Record(BaseModel):
     """Relative to the run's folder, like `truth`."""
     truth: str | None = None
     error: str | None = None
+    depth_source: str | None = None
+    """Of the walk's first frame."""
     scores: Scores = {}
     series: dict[str, list[float]] = {}
     """Curves over the walk, paths and feature vectors."""
@@ -43,6 +45,10 @@ class VariantResult(BaseModel):
     vbench: Scores = {}
     vbench_command: str | None = None
     walks: list[Record]
+
+    @property
+    def depth_sources(self) -> list[str]:
+        return sorted({walk.depth_source for walk in self.walks if walk.depth_source})
 
 
 class Results(BaseModel):

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -21,6 +21,7 @@ from worldengine.actions import along
 from worldengine.arrays import Pixels, Pose
 from worldengine.engine import Engine
 from worldengine.errors import InvalidInput, StepFailed
+from worldengine.family import REVISION
 from worldengine.io.video import write_mp4
 from worldengine.tools.evaluation import scoring, vbench
 from worldengine.tools.evaluation.features import ImageFeatures, VideoFeatures
@@ -35,7 +36,7 @@ from worldengine.tools.evaluation.results import (
     summarise,
 )
 from worldengine.tools.evaluation.variants import Variant
-from worldengine.tools.evaluation.walks import Suite, Walk
+from worldengine.tools.evaluation.walks import ORBIT, WITHOUT_DEPTH, Suite, Walk
 from worldengine.world import World
 
 _VERSION = version("worldengine-server")
@@ -116,11 +117,11 @@ class Run:
         }.get(walk.suite)
         name = _slug(
             f"{source.name} {walk.route}",
-            [FORMAT, _VERSION, variant.describe(), loaded.generator.identity],
+            [FORMAT, REVISION, _VERSION, variant.describe(), loaded.generator.identity],
             [loaded.estimator.name, features and features.name, reference and reference.name],
             [source.name, source.prompt, fps, walk.poses.round(6).tolist()],
-            *(array.tobytes() for array in (scene.image, scene.depth, truth) if array is not None),
-            [scene.camera.intrinsics, scene.calibrated],
+            b"" if truth is None else truth.tobytes(),
+            scene.to_bytes(),
         )
         stem = Path("walks", walk.suite, name)
         saved = self.folder / stem.with_suffix(".json")
@@ -131,9 +132,17 @@ class Run:
 
         record = Record(suite=walk.suite, source=source.name, route=walk.route)
         saved.parent.mkdir(parents=True, exist_ok=True)
+        poses, ratios, sensor = walk.poses.copy(), None, scene.depth
+        if walk.route == WITHOUT_DEPTH:
+            scene = replace(scene, depth=None)
         try:
             with engine.start(scene, prompt=source.prompt, **dict(variant.settings)) as world:
-                footage = film(world, walk.poses)
+                record.depth_source = world.setup.depth_source
+                if sensor is not None and scene.depth is None:
+                    # An estimate's scale is arbitrary, so the path is brought to it.
+                    ratios = scoring.depth_ratios(world.depth, sensor)
+                    poses[:, :3, 3] *= np.median(ratios)
+                footage = film(world, poses)
         except StepFailed as error:
             if is_reference:
                 del self._references[source.name]
@@ -144,7 +153,10 @@ class Run:
             np.save(saved.with_suffix(".npy"), scoring.compared_frames(footage.frames))
         if truth is not None:
             record.truth = self._written(stem.with_suffix(".true.mp4"), truth, fps)
-        self._score(record, footage, truth, reference)
+        if truth is not None and ratios is not None:
+            scoring.score_estimate(record, footage.frames, truth, ratios)
+        else:
+            self._score(record, footage, truth, reference)
         save(saved, record)
         return record
 
@@ -158,6 +170,8 @@ class Run:
         scoring.score_steadiness(record, footage)
         if record.suite is Suite.REVISIT:
             scoring.score_revisit(record, footage.frames, self.image_features)
+        if record.route == ORBIT:
+            scoring.score_way(record, footage, self.image_features)
         if record.suite in (Suite.CAMERA, Suite.POSED):
             scoring.score_camera(record, footage)
         if truth is not None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from worldengine.arrays import Pixels, Pose
+from worldengine.arrays import Depth, Floats, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.tools.evaluation.features import ImageFeatures, VideoFeatures
 from worldengine.tools.evaluation.metrics import (
@@ -17,7 +17,7 @@ from worldengine.tools.evaluation.metrics import (
     seam_flicker,
     ssim,
 )
-from worldengine.tools.evaluation.poses import camera_error
+from worldengine.tools.evaluation.poses import camera_error, shapes_kept
 from worldengine.tools.evaluation.results import Record
 
 STRIDE = 5
@@ -61,6 +61,28 @@ def score_revisit(record: Record, frames: Pixels, features: ImageFeatures | None
         record.scores["return_psnr"] = on_the_way[-1]
         if features:
             record.scores["return_similarity"] = features.similarity([photo], [last])
+
+
+def score_way(record: Record, footage: Recording, features: ImageFeatures | None) -> None:
+    """The far end of an orbit against the photo. The return alone shows no distortion."""
+    if record.scores["frozen"]:
+        return
+    photo, far = footage.frames[0], footage.frames[len(footage.frames) // 2]
+    if (kept := shapes_kept(photo, far, footage.camera)) is not None:
+        record.scores["shapes_kept"] = kept
+    if features:
+        record.scores["way_similarity"] = features.similarity([photo], [far])
+
+
+def depth_ratios(estimated: Depth, sensor: Depth) -> Floats:
+    return estimated[sensor > 0] / sensor[sensor > 0]
+
+
+def score_estimate(record: Record, frames: Pixels, truth: Pixels, ratios: Floats) -> None:
+    """Under names of their own, so that they stay out of the means of walks with true depth."""
+    record.scores["estimated_psnr"] = fmean(map(psnr, frames[1:], truth[1:]))
+    record.scores["estimated_ssim"] = fmean(map(ssim, frames[1:], truth[1:]))
+    record.scores["depth_error"] = float(np.abs(ratios / np.median(ratios) - 1).mean())
 
 
 def score_camera(record: Record, footage: Recording) -> None:

@@ -11,6 +11,7 @@ from pydantic import RootModel
 
 from worldengine.actions import TURN_DPS, WALK_MPS, Keys, Move
 from worldengine.arrays import Pixels, Pose
+from worldengine.camera import invert, make_pose
 from worldengine.errors import InvalidInput
 from worldengine.family import ModelSpec
 from worldengine.io.photo import FORMATS, Size, read_file
@@ -22,6 +23,10 @@ from worldengine.settings import Prompt, validated
 COMMAND_SECONDS = 2
 WORLDBENCH_GROUPS = ("wwwwwww", "wwawwdw", "wdwdwas", "aawwdds", "swdwsaw")
 """The paper gives their number and length, not their keys, so these are ours."""
+
+ORBIT, ORBIT_DEG, ORBIT_M = "orbit and back", 15, 8.0
+"""To the right, around the point that far ahead."""
+WITHOUT_DEPTH = "clip without its depth"
 
 _SUFFIXES = {".jpg", ".heic", ".tif", *(f".{name.lower()}" for name in FORMATS)}
 _SMALLEST = (16, 16)
@@ -78,10 +83,13 @@ def plan(
         for route, poses in routes.items()
     ]
     for clip in clips:
-        poses = read_posed_clip(clip.path, _SMALLEST).poses
+        read = read_posed_clip(clip.path, _SMALLEST)
+        poses = read.poses
         if len(poses) < 3:
             raise InvalidInput(f"{clip.path} has under three frames, too few to recover poses.")
         walks.append(Walk(Suite.POSED, "clip", clip, poses))
+        if read.depths[0] is not None:
+            walks.append(Walk(Suite.POSED, WITHOUT_DEPTH, clip, poses))
     return [walk for walk in walks if walk.suite in suites]
 
 
@@ -132,12 +140,15 @@ def _routes(spec: ModelSpec) -> dict[Suite, dict[str, Pose]]:
     def right(degrees: float) -> tuple[Move, float]:
         return Move(turn=(degrees, 0)), degrees / TURN_DPS
 
+    pivot, there = make_pose((0, 0, ORBIT_M)), np.linspace(0, ORBIT_DEG, 2 * spec.fps + 1)
+    orbit = [pivot @ make_pose(yaw_deg=-deg) @ invert(pivot) for deg in (*there, *there[-2::-1])]
     return {
         Suite.FIDELITY: {"wdw": pressed(*"wdw")},
         Suite.REVISIT: {
             "out and back": path(ahead(5), ahead(-5)),
             "full turn": path(right(360)),
             "square": path(*[ahead(2), right(90)] * 4),
+            ORBIT: np.stack(orbit),
         },
         Suite.CAMERA: {
             "forward": pressed("w"),

@@ -82,6 +82,25 @@ def test_posed_clips_rank_a_sound_model_over_a_frozen_one(tmp_path, tiny_videoma
     assert sound["fvd"] < frozen["fvd"] / 2
     assert frozen["psnr"] == pytest.approx(frozen["still_psnr"], abs=0.1)
     assert frozen["unrecovered"] == 1
+    assert sound["depth_error"] > 0.05
+    assert frozen["estimated_psnr"] == frozen["psnr"]
+
+
+def test_the_way_there_shows_distortion_that_the_return_hides(tmp_path):
+    """The same photo with its true depth, and with depth that ripples."""
+    true, rows = np.load(STREET[0].depth), np.arange(480)[:, None]
+    np.save(tmp_path / "rippled.npy", (true.clip(max=8) * (1 + 0.3 * np.sin(rows / 6))).astype("f"))
+    [walk] = walks(Suite.REVISIT, "orbit and back")
+    rippled = replace(walk, source=replace(walk.source, depth=tmp_path / "rippled.npy"))
+    preview = Variant(
+        "preview", PREVIEW, Settings(), Options(size=(416, 240), depth_model="relief")
+    )
+
+    sound, bent = Run(tmp_path).evaluate([preview], [walk, rippled]).variants[0].walks
+
+    assert sound.depth_source == "given"
+    assert min(sound.scores["return_psnr"], bent.scores["return_psnr"]) > 60
+    assert bent.scores["shapes_kept"] < sound.scores["shapes_kept"] / 2
 
 
 def test_fidelity_tells_an_approximation_from_an_exact_change(tmp_path):
