@@ -32,6 +32,7 @@
  * @property {{collision: boolean}} settings
  * @property {string} depth_source
  * @property {string} created
+ * @property {string | null} expires
  * @property {string} thumbnail_url
  */
 

@@ -21,7 +21,7 @@ export async function listWorlds(keep = 0) {
   more.onclick = () => listWorlds(list.children.length).catch(report);
 }
 
-/** @param {Session & {expires?: string | null}} session */
+/** @param {Session} session */
 function cardOf({ id, model, step, prompt, created, expires, thumbnail_url }) {
   const card = stamp("#world-card", {
     ".name": prompt || WHEN.format(new Date(created)),
