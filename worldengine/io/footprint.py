@@ -6,8 +6,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 from worldengine.errors import TooLarge
 
 _PILLOW_BYTES_PER_PIXEL = 4
-_BYTES_PER_PIXEL = {"WEBP": 14, "HEIF": 14, "TIFF": 14, "AVIF": 20}
-"""These decoders hold the whole picture beside Pillow's copy. Each is above its measured peak."""
+_BYTES_PER_PIXEL = {"HEIF": 10, "WEBP": 12, "TIFF": 12, "AVIF": 15}
+"""These decoders hold the whole picture beside Pillow's copy. Each covers its measured peak."""
 _EDGE_PIXELS = 4
 """Each row and column has its own overhead, which tells in a very thin picture."""
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from fastapi import UploadFile
+from PIL import Image
 
 from worldengine.io.footprint import OverMemory
 
@@ -14,7 +15,7 @@ T = TypeVar("T")
 
 SMALL_FILE_BYTES = 16_000_000
 SMALL_MEMORY = 32_000_000
-LARGE_MEMORY = 720_000_000
+LARGE_MEMORY = 530_000_000
 
 
 class Decoders:
@@ -25,6 +26,8 @@ class Decoders:
     """
 
     def __init__(self) -> None:
+        # glibc gives freed blocks of over 32 MB back to the system, and keeps Pillow's usual 16.
+        Image.core.set_block_size(64 * 2**20)
         self._small = ThreadPoolExecutor(1, "small-uploads")
         self._large = ThreadPoolExecutor(1, "large-uploads")
 

@@ -189,12 +189,12 @@ def test_twenty_of_the_largest_uploads_at_once_take_under_a_gigabyte(tmp_path):
             "image": largest("RGBA", (10_000, 12_000), "PNG", compress_level=1, exif=turned),
             "depth": largest("I;16", (12_000, 10_000), "PNG", compress_level=1),
         },
-        {"image": largest("RGB", (12_000, 9800), "JPEG", progressive=True, subsampling=0)},
-        {"image": largest("RGBA", (8300, 6150), "WEBP", lossless=True, method=0, quality=0)},
-        {"image": largest("RGBA", (7000, 5100), "AVIF", speed=10, subsampling="4:4:4")},
+        {"image": largest("RGB", (12_000, 7030), "JPEG", progressive=True, subsampling=0)},
+        {"image": largest("RGBA", (8000, 5500), "WEBP", lossless=True, method=0, quality=0)},
+        {"image": largest("RGBA", (7000, 5030), "AVIF", speed=10, subsampling="4:4:4")},
         {
             "image": largest(
-                "RGBA", (8300, 6150), "TIFF", compression="tiff_lzw", strip_size=2**30, exif=turned
+                "RGBA", (8000, 5500), "TIFF", compression="tiff_lzw", strip_size=2**30, exif=turned
             )
         },
     ]
