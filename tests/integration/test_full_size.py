@@ -39,7 +39,7 @@ def write(folder, part):
     path, tensors = folder / PATHS[part], dict(full_size(part))
     path.parent.mkdir(parents=True, exist_ok=True)
     if part == "magicworld-fast":
-        torch.save({"generator": {f"model.{name}": x for name, x in tensors.items()}}, path)
+        torch.save({"generator": tensors}, path)
     else:
         (save_file if path.name == WEIGHTS else torch.save)(tensors, path)
 
