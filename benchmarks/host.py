@@ -13,7 +13,7 @@ import numpy as np
 
 from tests.support.inventor import INVENTOR
 from worldengine import Engine
-from worldengine.family import StepOutput
+from worldengine.family import Rollout, StepOutput
 from worldengine.geometry.depth.base import Estimate
 from worldengine.io.video import encode_segment
 from worldengine.samples import SAMPLES
@@ -23,7 +23,7 @@ MINUTES = 5
 KEYS = "w", "wd", "w", "wa", "we", "w"
 
 
-class Instant:
+class Instant(Rollout):
     """Stands in for `magicworld-fast` and its depth network, and takes no time.
 
     It gives the photo and its depth at every pose, so each view contradicts the cloud.

@@ -42,10 +42,8 @@ class Delta:
         if len(self.factors) == 1:
             return self.factors[0].squeeze().shape == tensor.squeeze().shape
         up, down = (factor.flatten(1) for factor in self.factors)
-        return up.shape[1] == len(down) and (len(up), down.shape[1]) == (
-            len(tensor),
-            tensor[0].numel(),
-        )
+        product = len(up), down.shape[1]
+        return up.shape[1] == len(down) and product == (len(tensor), tensor[0].numel())
 
     def add_to(self, tensor: Tensor) -> None:
         first, *second = (factor.to(tensor) for factor in self.factors)
@@ -76,7 +74,7 @@ def open_lora(path: Path, scale: float, dit: DiT) -> Lora:
                     changes.append(change)
                     applied.update(used)
     faults = [
-        f"{key} {list(tensor.shape)} " + ("holds NaN" if key in applied else "fits nothing")
+        f"{key} {list(tensor.shape)} " + ("holds NaN or infinity" if key in applied else "fits nothing")
         for key, tensor in sorted(tensors.items())
         if key not in applied or not tensor.float().isfinite().all()
     ]
