@@ -74,7 +74,8 @@ def open_lora(path: Path, scale: float, dit: DiT) -> Lora:
                     changes.append(change)
                     applied.update(used)
     faults = [
-        f"{key} {list(tensor.shape)} " + ("holds NaN or infinity" if key in applied else "fits nothing")
+        f"{key} {list(tensor.shape)} "
+        + ("holds NaN or infinity" if key in applied else "fits nothing")
         for key, tensor in sorted(tensors.items())
         if key not in applied or not tensor.float().isfinite().all()
     ]
