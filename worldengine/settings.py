@@ -120,7 +120,7 @@ class Options(Frozen):
         default_factory=lambda: (
             Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "worldengine"
         ),
-        description="Keep prompt embeddings, compiled code and tunings in this folder.",
+        description="Keep compiled code, tunings and stock prompts in this folder.",
     )
 
     @field_validator("parallel")

@@ -20,7 +20,7 @@ def colour_codes(data: bytes) -> tuple[int, int] | None:
     listed = list(boxes(properties[b"ipco"]))
     for number in _properties_of(int.from_bytes(meta[b"pitm"][4:]), properties[b"ipma"]):
         kind, body = listed[number - 1]
-        if number and kind == b"colr" and body[:4] == b"nclx":
+        if number and kind == b"colr" and bytes(body[:4]) == b"nclx":
             return int.from_bytes(body[4:6]), int.from_bytes(body[6:8])
     return None
 

@@ -41,8 +41,8 @@ def open_depth(
     _check_shape(picture.size, photo_size)
 
     def inverse(band: Image.Image) -> Image.Image:
-        values_HW = np.asarray(band, np.float32)
-        values_HW = np.where(values_HW == _NO_READING, 0, values_HW) / np.float32(units_per_m)
+        stored_HW = np.asarray(band, np.float32)
+        values_HW = np.where(stored_HW == _NO_READING, 0, stored_HW) / np.float32(units_per_m)
         if (values_HW < 0).any():
             raise InvalidInput(
                 "The depth map has negative values. Give distances, with 0 for unknown."
