@@ -1,5 +1,7 @@
 """The photo alone brings back the rest of a real model's first snapshot."""
 
+from hashlib import sha256
+
 import pytest
 
 from tests.support.checkpoints import SIZE, tiny_weights
@@ -22,8 +24,9 @@ def test_the_parts_come_back_byte_for_byte(model):
         whole, made = world.snapshot(), world.setup
     setup = SetupRecord(made.camera, made.settings, made.depth_source, ROOT.id)
     photo = {PHOTO_PART: whole[PHOTO_PART]}
-    point = RestorePoint([ROOT], photo, whole.keys() - photo.keys(), {})
+    files = {part: sha256(data).hexdigest() for part, data in whole.items() if part not in photo}
+    point = RestorePoint([ROOT], photo, files, {})
     assert completed(point, engine, model, setup) == whole
 
     with pytest.raises(Damaged, match="cloud/other"):
-        completed(RestorePoint([ROOT], photo, {"cloud/other"}, {}), engine, model, setup)
+        completed(RestorePoint([ROOT], photo, {"cloud/other": "digest"}, {}), engine, model, setup)
