@@ -20,13 +20,13 @@ _LONGEST = 2**32 - 1
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileMap:
     header: bytes
     offsets: Sequence[int]
     """Where in the file each fragment's payload starts, and then the file's length."""
 
 
-def lay_out(clips: Iterable[bytes]) -> Layout:
+def lay_out(clips: Iterable[bytes]) -> FileMap:
     """Each clip is an MP4 of one fragment. One at a time is held in memory."""
     init, frame_ticks, sizes = b"", 0, []
     for clip in clips:
@@ -38,7 +38,7 @@ def lay_out(clips: Iterable[bytes]) -> Layout:
     # The index names offsets that lie after it, but its own length does not depend on them.
     length = len(_indexed(init, frame_ticks, sizes, starts[:-1]) + mdat)
     offsets = [length + start for start in starts]
-    return Layout(_indexed(init, frame_ticks, sizes, offsets[:-1]) + mdat, offsets)
+    return FileMap(_indexed(init, frame_ticks, sizes, offsets[:-1]) + mdat, offsets)
 
 
 def payload(fragment: bytes) -> bytes:

@@ -25,7 +25,7 @@ KEPT_INDEXES = 16
 
 @dataclass(frozen=True)
 class _Index:
-    layout: mp4.Layout
+    layout: mp4.FileMap
     step_ids: list[str]
     etag: str
 

@@ -14,7 +14,14 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan
 from torch import Tensor, nn
 
 from worldengine.models.wan.strips import in_strips, join
-from worldengine.models.wan.vae_layers import CodecState, Head, Kernels, Layer, Stack, pointwise
+from worldengine.models.wan.vae_layers import (
+    CodecState,
+    Kernels,
+    Layer,
+    OutputLayer,
+    Stack,
+    pointwise,
+)
 
 __all__ = ["Codec", "CodecState", "WanVAE"]
 
@@ -75,7 +82,7 @@ class WanVAE(nn.Module):
         )
         x_FHWC = self.split(partial(self._run, small, _pieces(x_THWC, frames, 2)), height)
         first, last = encoder.mid_block.resnets
-        head = Head(encoder.norm_out, encoder.conv_out)
+        head = OutputLayer(encoder.norm_out, encoder.conv_out)
         whole = [first, *encoder.mid_block.attentions, last, head]
         x_FHWC = self._run(whole, x_FHWC.split(frames), range(height))
         return pointwise(self.model.quant_conv, x_FHWC)[..., : len(self.mean)]
@@ -88,7 +95,7 @@ class WanVAE(nn.Module):
         whole, local = [decoder.conv_in, first, *decoder.mid_block.attentions], [last]
         for stage in decoder.up_blocks:
             local += [*stage.resnets, *(stage.upsamplers or ())]
-        local.append(Head(decoder.norm_out, decoder.conv_out))
+        local.append(OutputLayer(decoder.norm_out, decoder.conv_out))
         run = partial(self._run, stream=stream, sample=sample)
         x_FHWC = pointwise(self.model.post_quant_conv, latents_FHWC)
         x_FHWC = run(whole, x_FHWC.split(frames), range(height))

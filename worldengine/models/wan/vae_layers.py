@@ -23,14 +23,14 @@ CodecState = dict[Hashable, Tensor]
 """What each layer keeps of earlier frames. Empty at the start of a sequence; updated in place."""
 
 
-class Head(NamedTuple):
+class OutputLayer(NamedTuple):
     """The last layer of the encoder or the decoder."""
 
     norm: nn.Module
     conv: nn.Conv3d
 
 
-Layer = nn.Conv3d | WanResidualBlock | WanAttentionBlock | WanResample | Head
+Layer = nn.Conv3d | WanResidualBlock | WanAttentionBlock | WanResample | OutputLayer
 
 
 def add(x_PC: Tensor, bias_C: Tensor, skip_PC: Tensor) -> None:
@@ -111,7 +111,7 @@ class Stack:
         for layer, rows in zip(self._layers, self._rows, strict=False):
             if isinstance(layer, WanResidualBlock):
                 self._residual(layer, now)
-            elif isinstance(layer, Head):
+            elif isinstance(layer, OutputLayer):
                 now.x_THWC = self._activated(layer.norm, layer.conv, now)
                 now.x_THWC = _convolve(layer.conv, now.x_THWC, layer.conv.bias)
             elif isinstance(layer, WanAttentionBlock):
