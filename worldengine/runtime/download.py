@@ -30,12 +30,7 @@ from huggingface_hub import (
     hf_raise_for_status,
 )
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    WeakFileLock,
-    build_hf_headers,
-    filter_repo_objects,
-    httpx,
-)
+from huggingface_hub.utils import WeakFileLock, build_hf_headers, filter_repo_objects, httpx
 
 from worldengine.errors import DiskFull, HubUnreachable, ModelUnavailable
 from worldengine.runtime.context import Progress
