@@ -7,6 +7,7 @@ import pytest
 from tests.support.checkpoints import SIZE, tiny_weights
 from tests.support.servers import PHOTO
 from worldengine import Engine
+from worldengine.io.scene import open_scene
 from worldengine_server.errors import Damaged
 from worldengine_server.state.records import SetupRecord, StepRecord
 from worldengine_server.state.snapshots import PHOTO_PART, RestorePoint
@@ -20,12 +21,13 @@ LARGE = [pytest.param(name, marks=pytest.mark.soak) for name in ("magicworld", "
 def test_the_parts_come_back_byte_for_byte(model):
     weights = None if model == "preview" else tiny_weights()
     engine = Engine(model, device="cpu", size=SIZE, weights=weights, depth_model="layout")
-    with engine.start(PHOTO, prompt=ROOT.prompt, seed=5) as world:
+    scene = open_scene(PHOTO, SIZE)
+    with engine.start(scene, prompt=ROOT.prompt, seed=5) as world:
         whole, made = world.snapshot(), world.setup
     setup = SetupRecord(made.camera, made.settings, made.depth_source, ROOT.id)
     photo = {PHOTO_PART: whole[PHOTO_PART]}
     files = {part: sha256(data).hexdigest() for part, data in whole.items() if part not in photo}
-    point = RestorePoint([ROOT], photo, files, {})
+    point = RestorePoint([ROOT], photo, files, {}, scene.to_bytes())
     assert completed(point, engine, model, setup) == whole
 
     with pytest.raises(Damaged, match="cloud/other"):
