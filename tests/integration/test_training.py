@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.checkpoints import SIZE, frames_of, tiny_engine, tiny_weights, tiny_world
+from tests.support.clips import write_posed_clip
 from tests.support.redis import free_port
 from tests.support.servers import serve
 from worldengine import Engine
 from worldengine.camera import Camera, make_pose
 from worldengine.errors import InvalidInput
 from worldengine.family import resolve
-from worldengine.io.posed import PosedClip, write_posed_clip
+from worldengine.io.posed import PosedClip
 from worldengine.io.trajectory import format_trajectory, read_trajectory
 from worldengine.io.video import read_mp4, write_mp4
 from worldengine.models.magicworld.specs import ChunkConfig

@@ -1,11 +1,9 @@
 """Clips with known cameras: `cameras.json` beside `frames/` and, optionally, `depth/`."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera
@@ -51,28 +49,3 @@ def read_posed_clip(folder: Path, size: Size | None = None) -> PosedClip:
         [scene.depth for scene in scenes],
         files.metric,
     )
-
-
-def write_posed_clip(folder: Path, clip: PosedClip) -> None:
-    """Depth is stored in millimetres, so beyond 65.5 m it becomes unknown."""
-    (folder / "frames").mkdir(parents=True, exist_ok=True)
-    (folder / "depth").mkdir(exist_ok=True)
-    frames = []
-    for i, (frame, depth, pose) in enumerate(
-        zip(clip.frames, clip.depths, clip.poses, strict=True)
-    ):
-        image_name, depth_name = f"frames/{i:03}.png", None
-        Image.fromarray(frame).save(folder / image_name)
-        if depth is not None:
-            depth_name = f"depth/{i:03}.png"
-            millimetres = np.where(depth < 65.535, np.rint(depth * 1000), 0).astype(np.uint16)
-            Image.fromarray(millimetres).save(folder / depth_name)
-        frames.append({"image": image_name, "depth": depth_name, "camera_to_world": pose.tolist()})
-    index = {
-        "width": clip.camera.width,
-        "height": clip.camera.height,
-        "K": clip.camera.matrix.tolist(),
-        "units": "metres" if clip.metric else "unscaled",
-        "frames": frames,
-    }
-    (folder / "cameras.json").write_text(json.dumps(index, indent=1))

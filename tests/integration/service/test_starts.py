@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support.clips import write_posed_clip
 from tests.support.servers import problem, serve
 from tests.support.viewers import watch
 from worldengine.camera import Camera, make_pose
-from worldengine.io.posed import PosedClip, write_posed_clip
+from worldengine.io.posed import PosedClip
 from worldengine.io.video import encode_png
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)

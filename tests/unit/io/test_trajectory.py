@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from tests.support.clips import write_posed_clip
 from worldengine.camera import Camera, make_pose
 from worldengine.errors import InvalidInput
-from worldengine.io.posed import PosedClip, read_posed_clip, write_posed_clip
+from worldengine.io.posed import PosedClip, read_posed_clip
 from worldengine.io.trajectory import format_trajectory, format_tum, read_trajectory
 
 CAMERA = Camera.centred(832, 480)

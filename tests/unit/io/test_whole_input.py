@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from tests.support.checkpoints import tiny_engine
+from tests.support.clips import write_posed_clip
 from tests.support.worlds import SIZE, engine
 from worldengine import Poses
 from worldengine.camera import Camera, invert, make_pose
@@ -19,7 +20,7 @@ from worldengine.errors import InvalidInput, TooLarge
 from worldengine.io import clip_files
 from worldengine.io.clip import MAX_VIEWS
 from worldengine.io.inputs import open_input
-from worldengine.io.posed import PosedClip, read_posed_clip, write_posed_clip
+from worldengine.io.posed import PosedClip, read_posed_clip
 from worldengine.io.scene import Scene, open_scene
 from worldengine.models.preview.specs import PREVIEW
 from worldengine.procedural import photograph

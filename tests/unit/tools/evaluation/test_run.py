@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from tests.support.checkpoints import SIZE, tiny_weights
+from tests.support.clips import write_posed_clip
 from tests.support.faulty import faulty, steps_taken
 from worldengine.camera import Camera, make_pose
-from worldengine.io.posed import PosedClip, write_posed_clip
+from worldengine.io.posed import PosedClip
 from worldengine.io.video import read_mp4
 from worldengine.models.magicworld.specs import MAGICWORLD
 from worldengine.models.preview.specs import PREVIEW
