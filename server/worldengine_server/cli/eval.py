@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from worldengine.errors import WorldEngineError
-from worldengine.settings import Options
+from worldengine.settings import Options, Settings
 from worldengine_server.cli.options import Model, engine_options
 
 if TYPE_CHECKING:
@@ -58,7 +58,6 @@ def evaluate(
         raise WorldEngineError(f"eval needs {', '.join(missing)}: install the `eval` extra.")
 
     from worldengine.family import default_models, resolve
-    from worldengine.settings import Settings
     from worldengine.tools.evaluation.variants import Variant
     from worldengine.tools.evaluation.walks import Suite, find_clips, find_photos, plan
 

@@ -29,7 +29,7 @@ from worldengine.models.wan.pixels import to_frames
 from worldengine.models.wan.prompts import WorldPrompts, cleaned
 from worldengine.models.wan.rays import latent_poses, packed_rays, relative
 from worldengine.models.wan.sampling import causal_sigmas, draw_noise, sample_distilled
-from worldengine.models.wan.vae import CodecState
+from worldengine.models.wan.vae_layers import CodecState
 from worldengine.settings import Settings
 from worldengine.snapshot import Snapshot, pack, unpack
 

@@ -6,7 +6,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from worldengine.models.magicworld.diffusion import DiffusionGenerator
 from worldengine.models.magicworld.retrieval import RETRIEVED
 from worldengine.models.wan.dit import DiTConfig
-from worldengine.models.wan.vae import CodecState, WanVAE
+from worldengine.models.wan.vae import WanVAE
+from worldengine.models.wan.vae_layers import CodecState
 from worldengine.settings import Settings
 
 _PICTURE_TOKENS = 257

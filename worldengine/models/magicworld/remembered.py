@@ -9,8 +9,8 @@ from worldengine.arrays import Floats, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.geometry.cloud import Cloud
 from worldengine.models.magicworld.specs import RolloutConfig
+from worldengine.models.wan.encoders import Codec
 from worldengine.models.wan.pixels import to_video
-from worldengine.models.wan.vae import Codec
 
 PULL = 0.5
 """How far a remembered pixel draws the model's own toward itself. Not tuned on real weights."""

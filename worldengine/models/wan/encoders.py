@@ -15,12 +15,14 @@ from worldengine.models.wan.prompts import Prompts, read_tokenizer
 from worldengine.models.wan.strips import in_strips
 from worldengine.models.wan.tiny_vae import TinyVAE
 from worldengine.models.wan.tuning import channels_last, tune_vae
-from worldengine.models.wan.vae import Codec, WanVAE
+from worldengine.models.wan.vae import WanVAE
 from worldengine.runtime.accelerator import open_accelerator
 from worldengine.runtime.context import Runtime
 from worldengine.runtime.hub import fetch
 from worldengine.runtime.offload import offload
 from worldengine.runtime.tensors import Checkpoint
+
+Codec = WanVAE | TinyVAE
 
 _STRIPS = 3
 

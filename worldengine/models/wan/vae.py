@@ -7,7 +7,7 @@ after it, four frames share one.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan
@@ -23,21 +23,8 @@ from worldengine.models.wan.vae_layers import (
     pointwise,
 )
 
-__all__ = ["Codec", "CodecState", "WanVAE"]
-
 _MAX_CELLS = 20_000
 """Latent cells in the frames that run together: three frames at 832×480, fewer of larger ones."""
-
-
-class Codec(Protocol):
-    state_per_pixel: int
-    """An upper bound on the values that a decoding `CodecState` holds for each pixel of a frame."""
-
-    def encode(self, video_BCTHW: Tensor) -> Tensor:
-        """The latents of a whole sequence."""
-
-    def decode(self, latents_BCFHW: Tensor, stream: CodecState | None = None) -> Tensor:
-        """The next frames of a sequence, not clamped. Without a stream, it is a whole one."""
 
 
 class WanVAE(nn.Module):
@@ -50,6 +37,7 @@ class WanVAE(nn.Module):
         super().__init__()
         self.model: Any = AutoencoderKLWan(base_dim=base_dim)
         self.state_per_pixel = 25 * base_dim
+        """An upper bound on the values that a decoding `CodecState` holds for each pixel."""
         config = self.model.config
         for name, values in (("mean", config.latents_mean), ("deviation", config.latents_std)):
             column = torch.tensor(values, device="cpu").view(-1, 1, 1, 1)
@@ -61,11 +49,13 @@ class WanVAE(nn.Module):
         """A stream holds the past of every strip, so this stays fixed while one lives."""
 
     def encode(self, video_BCTHW: Tensor) -> Tensor:
+        """The latents of a whole sequence."""
         videos = video_BCTHW.to(self.model.dtype).movedim(1, 4)
         mean_BCFHW = join([self._encode(video)[None] for video in videos], 0).movedim(4, 1)
         return ((mean_BCFHW - self.mean) / self.deviation).contiguous()
 
     def decode(self, latents_BCFHW: Tensor, stream: CodecState | None = None) -> Tensor:
+        """The next frames of a sequence, not clamped. Without a stream, it is a whole one."""
         samples = (latents_BCFHW * self.deviation + self.mean).to(self.model.dtype).movedim(1, 4)
         videos = [self._decode(latents, stream, n)[None] for n, latents in enumerate(samples)]
         return join(videos, 0).movedim(4, 1)

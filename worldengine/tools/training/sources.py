@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, RootModel
@@ -17,16 +17,6 @@ from worldengine.io.video import read_mp4
 from worldengine.settings import validated
 
 
-class Footage(Protocol):
-    @property
-    def text(self) -> str: ...
-
-    def files(self) -> list[Path]:
-        """All that `read` depends on. The first names the footage in messages."""
-
-    def read(self, size: Size) -> PosedClip: ...
-
-
 class Video(BaseModel):
     """One entry of a manifest. Its other fields, `point_video_path` among them, are not needed."""
 
@@ -37,6 +27,7 @@ class Video(BaseModel):
     units: Literal["metres", "unscaled"] | None = None
 
     def files(self) -> list[Path]:
+        """All that `read` depends on. The first names the footage in messages."""
         return [self.file_path, self.control_file_path]
 
     def read(self, size: Size) -> PosedClip:
@@ -73,6 +64,9 @@ class ClipFolder:
 
     def read(self, size: Size) -> PosedClip:
         return read_posed_clip(self.folder, size)
+
+
+Footage = Video | ClipFolder
 
 
 def find_footage(data: Path) -> list[Footage]:

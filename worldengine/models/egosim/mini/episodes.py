@@ -4,7 +4,6 @@ Shapes: B episodes, V views, H rows, W columns. View 0 is the one to imagine, vi
 current frame, and the rest are the past.
 """
 
-from collections.abc import Sequence
 from random import Random
 from typing import Literal, NamedTuple, Self
 
@@ -41,10 +40,6 @@ class Episodes(NamedTuple):
     lens_B4: Tensor
     words_B3: Tensor
     """Without the colour, which depends on what the guide leaves unseen."""
-
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
     def pick(self, index: Tensor | slice) -> Self:
         return type(self)(*(field[index] for field in self))
@@ -91,7 +86,8 @@ def film(worlds: range, size: tuple[int, int], device: torch.device | str = "cpu
     # Worlds of one kind go together, so that a room is not padded to a street's size.
     kinds = [worlds[first :: len(KINDS)] for first in range(len(KINDS))]
     groups = [kind[at : at + _GROUP] for kind in kinds for at in range(0, len(kind), _GROUP)]
-    return Episodes.join([_film_together(group, size, device) for group in groups])
+    parts = [_film_together(group, size, device) for group in groups]
+    return Episodes(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _film_together(worlds: range, size: tuple[int, int], device: torch.device | str) -> Episodes:
