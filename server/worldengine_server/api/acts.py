@@ -130,7 +130,7 @@ def _progress(app: Service, session: SessionRecord, job: Job) -> Response:
 
 def _result(app: Service, session: SessionRecord, act_id: str, outcome: Outcome) -> Response:
     last = lineage.read_step(app.db, session, outcome.step) if outcome.step else None
-    steps = lineage.act_steps(app.db, session, last) if last else []
+    steps = lineage.steps_up_to(app.db, session, last, lineage.first_of_act(last)) if last else []
     summaries = [
         StepSummary(id=s.id, step=s.number, frames=len(s.poses), blocked=s.blocked) for s in steps
     ]

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -63,28 +62,20 @@ class Viewer:
     """A spectator's."""
     id: str = field(default_factory=new_id)
     inspecting: bool = False
-    _queue: deque[Item] = field(default_factory=deque)
-    _filled: asyncio.Event = field(default_factory=asyncio.Event)
+    queue: asyncio.Queue[Item] = field(default_factory=asyncio.Queue)
     _closing: bool = False
 
     @property
     def behind(self) -> bool:
-        return len(self._queue) >= BACKLOG
+        return self.queue.qsize() >= BACKLOG
 
     def send(self, item: Item) -> None:
         if self._closing:
             return
-        if not isinstance(item, bytes | str):
-            self._queue.clear()
+        while not isinstance(item, bytes | str) and not self.queue.empty():
+            self.queue.get_nowait()
         self._closing = isinstance(item, WorldEngineError)
-        self._queue.append(item)
-        self._filled.set()
-
-    async def next(self) -> Item:
-        while not self._queue:
-            self._filled.clear()
-            await self._filled.wait()
-        return self._queue.popleft()
+        self.queue.put_nowait(item)
 
 
 class Channel:

@@ -110,7 +110,7 @@ class Connection:
 
     async def _write(self) -> None:
         while True:
-            item = await self._viewer.next()
+            item = await self._viewer.queue.get()
             if isinstance(item, WorldEngineError):
                 raise item
             if isinstance(item, LatestStep):

@@ -30,11 +30,6 @@ def ancestry(steps: Mapping[str, StepRecord], last: str | None) -> set[str]:
     return found
 
 
-def act_steps(db: Database, session: SessionRecord, last: StepRecord) -> list[StepRecord]:
-    """The steps of `last`'s act, up to and with it."""
-    return steps_up_to(db, session, last, first_of_act(last))
-
-
 def first_of_act(step: StepRecord) -> int:
     return step.act.start_number + 1 if step.act else 0
 
