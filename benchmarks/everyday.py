@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 from PIL import Image
 
 from worldengine import Engine
-from worldengine.io.ply import to_ply
 from worldengine.io.scene import open_scene
 from worldengine.io.video import encode_segment, join
 from worldengine.samples import SAMPLES
+from worldengine.world import marked_ply
 
 COMMAND = [sys.executable, "-m", "worldengine_server"]
 
@@ -61,7 +61,7 @@ def main():
     report("snapshot", world.snapshot)
     report("restore", engine.restore, world.snapshot())
     points = len(world.state.cloud.points()[0])
-    report(f"PLY of {points:,} points", lambda: to_ply(*world.state.cloud.points()))
+    report(f"PLY of {points:,} points", marked_ply, world.state.cloud)
     segment = encode_segment(world.step("w").frames, 16)
     what = f"MP4 of 30 minutes, {len(segment.fragment) * 7200 / 1e6:.0f} MB"
     report(what, lambda: sum(map(len, join([segment] * 7200))), repeats=1)

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from worldengine.actions import Keys, Move, Poses
+    from worldengine.actions import Keyframes, Keys, Move, Poses, Shot
     from worldengine.engine import Engine
     from worldengine.errors import WorldEngineError
     from worldengine.io.trajectory import read_trajectory
@@ -12,9 +12,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Engine",
+    "Keyframes",
     "Keys",
     "Move",
     "Poses",
+    "Shot",
     "Step",
     "World",
     "WorldEngineError",
@@ -23,9 +25,11 @@ __all__ = [
 
 _HOMES = {
     "Engine": "engine",
+    "Keyframes": "actions",
     "Keys": "actions",
     "Move": "actions",
     "Poses": "actions",
+    "Shot": "actions",
     "Step": "world",
     "World": "world",
     "WorldEngineError": "errors",

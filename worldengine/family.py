@@ -166,6 +166,12 @@ class ModelSpec:
     width: int = 832
     height: int = 480
     fps: int = 16
+    sizes: tuple[tuple[int, int], ...] = ()
+    """What a world may choose. `width` and `height`, the default, are always allowed."""
+    trained_sizes: tuple[tuple[int, int], ...] = ()
+    any_size: bool = False
+    any_fps: bool = False
+    """Whether a world may choose any even size, and any rate, within the bounds of `io.sizes`."""
     top_speed_mps: float = 4.8
     top_turn_dps: float = 120.0
     settings: tuple[str, ...] = ()

@@ -1,24 +1,32 @@
 """One world: where the walker stands, what has been seen, and how to take the next step."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
+from os import PathLike
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
 
 from worldengine import snapshot as parts
-from worldengine.actions import ActionLike, Poses, parse_action, split
+from worldengine.actions import ActionLike, Poses, Shot, ShotPoses, StepAction, parse_action, split
 from worldengine.arrays import Depth, Pixels, Pose
 from worldengine.camera import Camera
 from worldengine.errors import InvalidInput, StepFailed
 from worldengine.family import REVISION, ModelSpec, Rollout, StepInput, StepOutput, Work, finish
 from worldengine.geometry.cloud import Cloud
 from worldengine.geometry.depth.base import DepthSource
+from worldengine.geometry.frames import Geometry, StepGeometry
+from worldengine.geometry.framing import aim
 from worldengine.geometry.keyframes import Fusion, Keyframe, scaled
 from worldengine.geometry.queries import walls
 from worldengine.geometry.sliding import Route, slide
+from worldengine.io import dataset
+from worldengine.io.ply import to_ply
+from worldengine.io.zip_stream import write_zip
 from worldengine.runtime.lazy import Lazy, resolved
 from worldengine.settings import MAX_PROMPT_CHARACTERS, Settings
 
@@ -39,6 +47,7 @@ class Step:
     prompt: str
     timings: dict[str, float]
     """Seconds by stage."""
+    geometries: StepGeometry
     blocked: bool = False
     """Whether a surface or the world's edge cut the move short."""
 
@@ -46,6 +55,21 @@ class Step:
     def depth(self) -> Depth:
         """Of the last frame. The first reader may wait for it."""
         return resolved(self.lazy_depth)
+
+    def geometry(self, index: int = -1) -> Geometry:
+        """A frame's depth, and a mask of its pixels that show what the user gave."""
+        return self.lazy_geometry(index)()
+
+    def lazy_geometry(self, index: int) -> Lazy[Geometry]:
+        """`geometry`, for another thread to finish."""
+        index = range(len(self.frames))[index]
+        depth = self.lazy_depth if index == len(self.frames) - 1 else None
+        return self.geometries.of(index, self.frames[index], self.poses[index], depth)
+
+    def dataset_files(self, index: int, number: int) -> Lazy[dataset.NamedFiles]:
+        """One frame as a dataset's frame `number`. Other threads begin on it at once."""
+        frame, geometry = self.frames[index], self.lazy_geometry(index)
+        return Lazy(lambda: dataset.frame_files(number, frame, *geometry())).start()
 
 
 @dataclass(frozen=True)
@@ -144,8 +168,13 @@ class World:
 
     def act(self, action: ActionLike, prompt: str | None = None) -> Iterator[Step]:
         """Take as many steps as `action` needs, one for each item drawn."""
-        steps = split(parse_action(action), self.setup.spec, self.state.number)
-        return (self.step(one, prompt) for one in steps)
+        return (self.step(one, prompt) for one in self.split(action))
+
+    def split(self, action: ActionLike) -> list[StepAction]:
+        """The one-step actions that make up `action`, if it begins now."""
+        parsed = parse_action(action)
+        aimed = aim(parsed, self.depth, self.setup.camera) if isinstance(parsed, Shot) else parsed
+        return split(aimed, self.setup.spec, self.state.number, self.pose)
 
     def plan(self, action: ActionLike) -> Pose:
         """The next step's poses under a one-step action."""
@@ -154,11 +183,13 @@ class World:
     def route(self, action: ActionLike) -> Route:
         """`plan`, and whether it was cut short. Absolute poses never are."""
         spec = self.setup.spec
-        one, *more = split(parse_action(action), spec, self.state.number)
+        one, *more = self.split(action)
         if more:
             raise InvalidInput(f"This action takes {len(more) + 1} steps; use `act` for it.")
         poses = one.path(self.pose, spec.frames_in(self.state.number + 1), spec)
-        return Route(poses) if isinstance(one, Poses) else self.collide(poses)
+        heeds_walls = self.setup.settings.collision and isinstance(one, ShotPoses)
+        exact = isinstance(one, Poses) and not heeds_walls
+        return Route(poses) if exact else self.collide(poses)
 
     def collide(self, poses: Pose) -> Route:
         """`poses`, slid along the world's edge and, with collision on, along its surfaces."""
@@ -207,9 +238,33 @@ class World:
         self.state, self._guide, self._history = after, clip.guide, clip.history
         if after.keyframe and self._reads_cloud:
             cloud.prefetch()
-        return Step(
-            number, clip.frames, poses, scaled(depth, scale), prompt, clip.timings | timings
-        )
+        estimator = self._estimator if clip.depth is None else None
+        geometries = StepGeometry(self.setup.camera, cloud, clip.geometry, estimator, scale)
+        timings = clip.timings | timings
+        return Step(number, clip.frames, poses, scaled(depth, scale), prompt, timings, geometries)
+
+    def still(self) -> Step:
+        """The current frame as a step of its own. In a new world that is the photo."""
+        state, depth = self.state, self.depth
+        whole = None if state.number else lambda _: (depth, np.ones(depth.shape, bool))
+        geometries = StepGeometry(self.setup.camera, state.cloud, whole)
+        frames, poses = state.frame[None], state.pose[None]
+        return Step(state.number, frames, poses, depth, state.prompt, {}, geometries)
+
+    def write_dataset(self, path: str | PathLike[str], steps: Iterable[Step]) -> None:
+        """Write a zip of the current frame and those of `steps`, such as `world.act(...)`."""
+        first, camera, fps = self.still(), self.setup.camera, self.setup.spec.fps
+
+        def files() -> Iterator[dataset.NamedFiles]:
+            yield starting_points(first.geometries.cloud)
+            poses: list[Pose] = []
+            for step in chain([first], steps):
+                begun = [step.dataset_files(i, len(poses) + i) for i in range(len(step.frames))]
+                yield from (made() for made in begun)
+                poses += list(step.poses)
+            yield from dataset.camera_files(np.array(poses), camera, fps)
+
+        write_zip(Path(path), files())
 
     def inspect(self) -> Inspection:
         """The last step's guide (else the cloud from here) and the history frames it retrieved."""
@@ -273,6 +328,16 @@ class World:
         if not isinstance(depth, Lazy) and not np.isfinite(depth).all():
             raise StepFailed("The step's depth holds NaN. The world is unchanged; try again.")
         return depth
+
+
+def starting_points(cloud: Cloud) -> dataset.NamedFiles:
+    return dataset.point_files(*cloud.real().points(dataset.MAX_POINTS))
+
+
+def marked_ply(cloud: Cloud) -> bytes:
+    """Every point. Those that the user gave come first, and the others are marked as invented."""
+    (xyz_N3, rgb_N3), real = cloud.points(), len(cloud.real().points()[0])
+    return to_ply(xyz_N3, rgb_N3, np.arange(len(xyz_N3)) >= real)
 
 
 def checked_prompt(prompt: str) -> str:

@@ -8,9 +8,11 @@ with Client("http://localhost:8000") as client, client.create("photo.jpg") as se
 import io
 import time
 import warnings
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import count
+from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 from uuid import uuid4
@@ -22,6 +24,7 @@ from PIL import Image
 from worldengine.actions import ActionLike, parse_action
 from worldengine.arrays import Depth, Pixels
 from worldengine.errors import InvalidInput
+from worldengine.io.files import appearing_whole
 from worldengine.io.photo import File, open_image, read_file
 from worldengine.io.scene import Intrinsics
 from worldengine.settings import Settings, validated
@@ -231,6 +234,15 @@ class Session:
     def cloud(self) -> bytes:
         """The remembered points, as a PLY file."""
         return self.client.fetch(self._url("/cloud.ply"))
+
+    def write_dataset(self, path: str | PathLike[str]) -> None:
+        """Download the photo and every frame, with depth, masks and poses, as a zip."""
+        response = self.client._send("GET", self._url("/dataset.zip"), stream=True)
+        with closing(response), appearing_whole(Path(path)) as partial, partial.open("wb") as file:
+            try:
+                file.writelines(response.iter_bytes())
+            except httpx.TransportError as error:
+                raise Unreachable(f"The dataset broke off ({error}). Ask for it again.") from error
 
     def trajectory(self) -> str:
         return self.client.fetch(self._url("/trajectory.txt")).decode()

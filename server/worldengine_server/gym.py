@@ -67,7 +67,9 @@ class WalkEnv(gymnasium.Env[Pixels, Any]):
         self._end()
         seed = int(self.np_random.integers(2**31)) if seed is None else seed
         self.session = self.client.create(**self._create | (options or {}), seed=seed)
-        return self._observe(self.session, self.session.view())
+        view = self.session.view()
+        self._intrinsics = view.intrinsics
+        return self._observe(self.session, view)
 
     def step(self, action: Any) -> tuple[Pixels, float, bool, bool, Info]:
         """A world has no end, but the server's limit on a session's length truncates it."""
@@ -95,7 +97,13 @@ class WalkEnv(gymnasium.Env[Pixels, Any]):
 
     def _observe(self, session: Session, at: ActResult | SessionView) -> tuple[Pixels, Info]:
         self._frame, self._steps = session.frame(at), at.step
-        return self._frame.copy(), {"pose": np.array(at.pose), "step": at.step}
+        return self._frame.copy(), {
+            "pose": np.array(at.pose),
+            "step": at.step,
+            "depth": session.depth(at),
+            "intrinsics": np.array(self._intrinsics),
+            "blocked": isinstance(at, ActResult) and at.blocked,
+        }
 
     def _action(self, action: Any) -> Action:
         if self._keys:

@@ -43,14 +43,21 @@ def pauses() -> Iterator[float]:
 
 
 def send(
-    http: httpx.Client, patience_s: float, method: str, path: str, **request: Any
+    http: httpx.Client,
+    patience_s: float,
+    method: str,
+    path: str,
+    stream: bool = False,
+    **request: Any,
 ) -> httpx.Response:
     """Send a request that is safe to repeat, for up to `patience_s` after its first failure."""
     deadline, backoff = None, pauses()
     while True:
         pause = next(backoff)
         try:
-            response = http.request(method, path, **request)
+            response = http.send(http.build_request(method, path, **request), stream=stream)
+            if not response.is_success:
+                response.read()
         except (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError) as cause:
             error: WorldEngineError = Unreachable(f"No answer from {http.base_url}: {cause!r}.")
             error.__cause__ = cause

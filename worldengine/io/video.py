@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from numpy.typing import NDArray
 from PIL import Image
 
 from worldengine.arrays import Pixels
 from worldengine.errors import InvalidInput
 from worldengine.io import mp4
+from worldengine.io.files import appearing_whole
 
 _CRF = 23
 # A step is encoded whole, so threads that each take a frame delay nothing. Their number is fixed,
@@ -54,11 +55,8 @@ def encode_segment(frames: Pixels, fps: int) -> Segment:
 
 def write_mp4(path: Path, clips: Iterable[Pixels], fps: int, crf: int = _CRF) -> None:
     """Encode clips of `[T, H, W, 3]` as they arrive. `path` appears only when it is whole."""
-    with TemporaryDirectory(dir=path.parent, prefix=".worldengine-") as folder:
-        partial = Path(folder, "partial.mp4")
-        with av.open(partial, "w", options=_SEEKABLE) as container:
-            _encode(container, clips, fps, crf)
-        partial.replace(path)
+    with appearing_whole(path) as partial, av.open(partial, "w", options=_SEEKABLE) as container:
+        _encode(container, clips, fps, crf)
 
 
 def join(segments: Sequence[Segment]) -> Iterator[bytes]:
@@ -76,7 +74,7 @@ def read_mp4(source: Path | bytes) -> Pixels:
         raise InvalidInput(f"Cannot read the video: {error}.") from error
 
 
-def encode_png(frame: Pixels) -> bytes:
+def encode_png(frame: NDArray[np.uint8 | np.uint16]) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(frame).save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()

@@ -11,7 +11,16 @@ from fastapi import APIRouter, Body, Header, Path, Response
 from pydantic import Discriminator, Field, Tag
 from starlette.concurrency import run_in_threadpool
 
-from worldengine.actions import ONE_ACTION, Keys, Move, Poses, kind_of, parse_action
+from worldengine.actions import (
+    ONE_ACTION,
+    Keyframes,
+    Keys,
+    Move,
+    Poses,
+    Shot,
+    kind_of,
+    parse_action,
+)
 from worldengine.settings import Frozen, Prompt
 from worldengine_server.api.access import digest
 from worldengine_server.api.problems import Failed
@@ -35,11 +44,19 @@ class KeysAct(_Prompted, Keys):
 
 
 class MoveAct(_Prompted, Move):
-    """Move and turn evenly over one step."""
+    """Move and turn evenly, over one step or a given time."""
 
 
 class PosesAct(_Prompted, Poses):
     """Follow a path."""
+
+
+class ShotAct(_Prompted, Shot):
+    """A camera move that eases in and out."""
+
+
+class KeyframesAct(_Prompted, Keyframes):
+    """A smooth path from the current pose through others."""
 
 
 def _kind(body: Any) -> str | None:
@@ -50,12 +67,16 @@ def _kind(body: Any) -> str | None:
 ActBody = Annotated[
     Annotated[KeysAct, Tag("Keys")]
     | Annotated[MoveAct, Tag("Move")]
-    | Annotated[PosesAct, Tag("Poses")],
+    | Annotated[PosesAct, Tag("Poses")]
+    | Annotated[ShotAct, Tag("Shot")]
+    | Annotated[KeyframesAct, Tag("Keyframes")],
     Body(
         discriminator=Discriminator(_kind, "action", ONE_ACTION),
         openapi_examples={
             "keys": {"value": {"keys": "wa", "seconds": 2}},
             "move": {"value": {"move": [0, 0, 0.5], "turn": [10, 0], "prompt": "It is snowing."}},
+            "shot": {"value": {"shot": "orbit", "amount": 20, "seconds": 3}},
+            "keyframes": {"value": {"keyframes": [{"seconds": 2, "pose": np.eye(4).tolist()}]}},
             "poses": {"value": {"poses": [np.eye(4).tolist()]}},
         },
     ),

@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from worldengine.errors import InvalidInput
 from worldengine.io.trajectory import format_trajectory
-from worldengine_server.api import pictures
+from worldengine_server.api import dataset, pictures
 from worldengine_server.api.answers import ask_or_stand_in, mending
 from worldengine_server.api.service import App, Own, Service
 from worldengine_server.api.video_files import MP4
@@ -33,6 +33,7 @@ def _step(
 
 
 NamedStep = Annotated[StepRecord, Depends(_step)]
+FrameIndex = Annotated[int, Query(ge=-1, description="From 0; -1 is the last.")]
 
 
 def _gives(media_type: str) -> dict[int | str, dict[str, Any]]:
@@ -56,8 +57,14 @@ def trajectory(session: Own, app: App) -> Response:
 
 @router.get("/cloud.ply", responses=_gives(BYTES))
 async def cloud(session: Own, app: App) -> Response:
-    """The remembered point cloud."""
+    """The remembered point cloud. `invented` is 1 where the user did not give the point."""
     return await _from_worker(app, session, Job(new_id(), "cloud"), BYTES)
+
+
+@router.get("/dataset.zip", responses=_gives(dataset.ZIP))
+async def session_dataset(session: Own, app: App) -> Response:
+    """The photo and every frame, with depth, masks and poses for nerfstudio, COLMAP and TUM."""
+    return await dataset.respond(app, session)
 
 
 @router.get("/steps/{step}/video.mp4", responses=_gives(MP4))
@@ -69,23 +76,16 @@ async def act_video(step: NamedStep, session: Own, app: App, request: Request) -
 
 
 @router.get("/steps/{step}/frame.png", responses=_gives(PNG))
-async def frame(
-    step: NamedStep,
-    session: Own,
-    app: App,
-    index: Annotated[int, Query(ge=-1, description="From 0; -1 is the last.")] = -1,
-) -> Response:
+async def frame(step: NamedStep, session: Own, app: App, index: FrameIndex = -1) -> Response:
     """One of the step's frames, lossless."""
-    if index >= len(step.poses):
-        raise InvalidInput(f"index: this step has frames 0 to {len(step.poses) - 1}.")
-    job = Job(new_id(), "frame", step=step.id, index=index)
+    job = Job(new_id(), "frame", step=step.id, index=_within(step, index))
     return await _from_worker(app, session, job, PNG, step)
 
 
 @router.get("/steps/{step}/depth.npy", responses=_gives(BYTES))
-async def depth(step: NamedStep, session: Own, app: App) -> Response:
-    """The depth of the step's last frame: float32 metres along the camera's z axis."""
-    job = Job(new_id(), "depth", step=step.id)
+async def depth(step: NamedStep, session: Own, app: App, index: FrameIndex = -1) -> Response:
+    """The depth of one of the step's frames: float32 metres along the camera's z axis."""
+    job = Job(new_id(), "depth", step=step.id, index=_within(step, index))
     return await _from_worker(app, session, job, BYTES, step)
 
 
@@ -104,6 +104,12 @@ async def _from_worker(
     verdict = "no" if not exact else "unknown" if step and step.checksum is None else "yes"
     caching = _FOR_GOOD if step and verdict == "yes" else {"Cache-Control": "no-store"}
     return Response(file, 200, caching | {EXACT_HEADER: verdict}, media_type)
+
+
+def _within(step: StepRecord, index: int) -> int:
+    if index >= len(step.poses):
+        raise InvalidInput(f"index: this step has frames 0 to {len(step.poses) - 1}.")
+    return index
 
 
 async def _video(

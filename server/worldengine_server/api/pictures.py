@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from worldengine.io.ply import to_ply
 from worldengine.io.video import Segment, encode_png, read_mp4
 from worldengine.snapshot import under
 from worldengine_server import messages
@@ -50,9 +49,10 @@ def stand_in(db: Database, session: SessionRecord, job: Job) -> bytes:
     head = jobs.read_head(db, session)
     if job.step is None:
         from worldengine.geometry.cloud import Cloud  # it brings a compiler, which is seldom needed
+        from worldengine.world import marked_ply
 
         snapshot = snapshots.load_nearest(db, session, head.step).parts
-        return to_ply(*Cloud.restore(under("cloud", snapshot)).points())
+        return marked_ply(Cloud.restore(under("cloud", snapshot)))
     message, parts = stored(db, lineage.read_step(db, session, job.step))
     if job.kind == "frame":
         return encode_png(read_mp4(parts["init"] + parts["fragment"])[job.index])

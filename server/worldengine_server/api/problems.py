@@ -3,17 +3,19 @@
 import json
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from worldengine.actions import Action
 from worldengine.errors import InvalidInput, WorldEngineError
 from worldengine.settings import explain
 from worldengine_server.schemas import Problem
 
 MEDIA_TYPE = "application/problem+json"
+_ACTION_TAGS = {kind.__name__ for kind in get_args(Action)}
 
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     statuses: {
@@ -81,7 +83,7 @@ def _first_fault(error: RequestValidationError) -> str:
     if isinstance(fault.get("input"), bytes):
         return "Send the body with Content-Type: application/json."
     # The members of the union of actions mean nothing to a caller.
-    path = [str(part) for part in fault["loc"][1:] if part not in ("Keys", "Move", "Poses")]
+    path = [str(part) for part in fault["loc"][1:] if part not in _ACTION_TAGS]
     where, message = ".".join(path), explain(fault)
     if message.startswith("Expected UploadFile"):
         message = "send this as a file, like `curl -F image=@photo.jpg`."

@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 from pydantic import ConfigDict
 
-from worldengine.actions import Action
+from worldengine.actions import Action, AimedShot
 from worldengine.arrays import Pose
 from worldengine.camera import Camera
+from worldengine.io.scene import IntrinsicsSource
 from worldengine.settings import Settings
 from worldengine_server.control import Control
 from worldengine_server.messages import Position
@@ -43,6 +44,8 @@ class Act:
     start: str
     """The step before the act's first."""
     start_number: int
+    shot: AimedShot | None = None
+    """A shot is aimed from the depth at its start, which a worker that takes over does not have."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class SetupRecord:
     identity: str | None = None
     estimator: str | None = None
     """A worker needs both to continue the world. Release 0.1.0 stored neither here."""
+    intrinsics_source: IntrinsicsSource | None = None
 
 
 @dataclass(frozen=True)
@@ -129,7 +133,7 @@ class Job:
     """Work for whichever worker holds the session."""
 
     id: str
-    kind: Literal["start", "act", "warm", "frame", "depth", "cloud", "video"]
+    kind: Literal["start", "act", "warm", "frame", "depth", "cloud", "video", "dataset"]
     queued: float = 0
     fingerprint: str = ""
     settings: Settings | None = None
@@ -137,6 +141,9 @@ class Job:
     prompt: str | None = None
     step: str | None = None
     index: int = -1
+    """Of a frame in `step`, or the number of the step that a dataset's batch begins with."""
+    size: str | None = None
+    """Of a world that starts from a prompt alone."""
 
     def answer(self, session: SessionRecord) -> str:
         """The blob that takes the file that was asked for from the worker to the API."""

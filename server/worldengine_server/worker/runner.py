@@ -7,13 +7,15 @@ from itertools import dropwhile
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from worldengine.family import REVISION, Work
 from worldengine.geometry.sliding import Route
-from worldengine.io.ply import to_ply
 from worldengine.io.scene import Scene
 from worldengine.io.video import encode_png
 from worldengine.runtime.lazy import Lazy
-from worldengine.world import Inspection, Step, World
+from worldengine.snapshot import Snapshot, pack
+from worldengine.world import Inspection, Step, World, marked_ply, starting_points
 from worldengine_server.errors import ReplayDiffers
 from worldengine_server.messages import npy
 from worldengine_server.state import lineage, snapshots
@@ -70,6 +72,8 @@ class ModelRunner:
         """The last step whose replay gave other frames than were shown."""
         self._inputs: Future[Any] | None = None
         self._spent = self._resumed = 0.0
+        self._dataset_at: tuple[str | None, Lazy[Snapshot]] | None = None
+        """Where a dataset's last batch ended, so that acts in between cost it no long replay."""
 
     @property
     def reading(self) -> bool:
@@ -110,7 +114,8 @@ class ModelRunner:
         setup = SetupRecord(
             camera, settings, world.setup.depth_source, self.at, world.setup.identity
         )
-        return replace(self._draft(None, None, self._photo(timings)), setup=setup)
+        photo = replace(world.still(), timings=timings)
+        return replace(self._draft(None, None, photo), setup=setup)
 
     def rebuild(self, target: StepRecord, however_far: bool = False) -> Work[None]:
         """Replay up to `target`: from `at` if that is on the way, else from a snapshot."""
@@ -160,25 +165,45 @@ class ModelRunner:
         if job.kind == "warm":
             return Export(None, self._inspection())
         if job.kind == "cloud":
-            cloud = self.world.state.cloud
-            return Export(lambda: to_ply(*cloud.points()))
-        if kept is None and self._differs_at == target.id:
-            raise ReplayDiffers(f"A replay of step {target.number} differs from what was shown.")
+            return Export(partial(marked_ply, self.world.state.cloud))
+        if kept is None:
+            self._check_replay(target)
+        if job.kind == "depth" and step and 0 <= job.index < len(target.poses) - 1:
+            geometry = step.lazy_geometry(job.index)
+            return Export(lambda: npy(geometry()[0]))
         if job.kind == "depth":
             return Export(partial(npy, (step or self.world).depth))
         return Export(partial(encode_png, step.frames[job.index] if step else self.world.frame))
 
+    def dataset(self, first: int, last: StepRecord) -> Work[Export]:
+        """A dataset's files for the steps from number `first` to `last`."""
+        files = []
+        for record in lineage.steps_up_to(self._db, self._session, last, first):
+            step = self._recent.get((self._session.id, record.id))
+            if step is None:
+                step = yield from self._made_again(record)
+                self._check_replay(record)
+                self._dataset_at = self.at, self.world.lazy_snapshot()
+            if not record.number:
+                files.append(Lazy(partial(starting_points, step.geometries.cloud)))
+            for index in range(-len(step.frames), 0):
+                files.append(step.dataset_files(index, record.frames + 1 + index))
+                yield
+
+        def encode() -> bytes:
+            return pack(**{k: np.frombuffer(v, "B") for made in files for k, v in made().items()})
+
+        return Export(encode)
+
     def redo_video(self, target: StepRecord) -> Work[Export]:
         """The step's message, for a blob that has been damaged."""
         step, mapped = self._recent.get((self._session.id, target.id)), target.mapped == target.id
-        if step is None and target.parent:
-            parent = lineage.read_step(self._db, self._session, target.parent)
-            yield from self.rebuild(parent, however_far=True)
-            step = yield from self._replay(target)
-        elif step is None or mapped:
+        if step is None:
+            step = yield from self._made_again(target)
+        elif mapped:
             yield from self.rebuild(target, however_far=True)
         cloud = self.world.state.cloud if mapped else None
-        draft = Draft(target, step or self._photo({}), None, cloud, None)
+        draft = Draft(target, step, None, cloud, None)
         return Export(lambda: encode_step(draft, 0, self._session.fps)[1])
 
     def close(self) -> None:
@@ -187,6 +212,23 @@ class ModelRunner:
             self.world.close()
             del self.world
 
+    def _check_replay(self, target: StepRecord) -> None:
+        if self._differs_at == target.id:
+            raise ReplayDiffers(f"A replay of step {target.number} differs from what was shown.")
+
+    def _made_again(self, target: StepRecord) -> Work[Step]:
+        """A step of any age. The world then stands at it."""
+        if not target.parent:
+            yield from self.rebuild(target, however_far=True)
+            return self.world.still()
+        if self._dataset_at and self._dataset_at[0] == target.parent != self.at:
+            snapshot = self._dataset_at[1]()
+            self.close()
+            self.world, self.at = self._models.engine.restore(snapshot), target.parent
+        parent = lineage.read_step(self._db, self._session, target.parent)
+        yield from self.rebuild(parent, however_far=True)
+        return (yield from self._replay(target))
+
     def _restore(self, point: RestorePoint) -> None:
         self.close()
         engine, head = self._models.engine, self._committer.head
@@ -194,10 +236,6 @@ class ModelRunner:
         snapshot = completed(point, engine, self._session.model, head.setup)
         self.world, self.at = engine.restore(snapshot), point.line[0].id
         self._differs_at = None
-
-    def _photo(self, timings: dict[str, float]) -> Step:
-        state, depth = self.world.state, self.world.depth
-        return Step(0, state.frame[None], state.pose[None], depth, state.prompt, timings)
 
     def _clock(self) -> float:
         """The seconds spent in `run`, which leave out the pauses in which other sessions ran."""

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 
-from worldengine.actions import Action, split
+from worldengine.actions import Shot, StepAction, split
 from worldengine.errors import StepFailed, WorldEngineError
 from worldengine.family import Work
+from worldengine.geometry.framing import aim
 from worldengine_server.errors import StoreUnavailable
 from worldengine_server.messages import Error
 from worldengine_server.state import jobs, lineage
@@ -58,10 +60,10 @@ class ActiveSession:
         """Whether the store has another fence, as after a takeover or when it has gone back."""
         self.active_at = time.monotonic()
         self._db, self._models, self._recent, self._notify = claim.db, models, recent, notify
-        self._spec = models.engine.spec(self.model)
+        self._spec = replace(models.engine.spec(self.model), fps=claim.session.fps)
         self._jobs: list[Job] = []
         self._job: Job | None = None
-        self._actions: dict[Act, list[Action]] = {}
+        self._actions: dict[Act, list[StepAction]] = {}
         self._failure: tuple[Job | None, Exception] | None = None
         self._read_at = self._paused_until = 0.0
 
@@ -130,6 +132,8 @@ class ActiveSession:
             raise Superseded
         if job and job.kind != "act":
             target = lineage.read_step(self._db, self.claim.session, job.step) if job.step else last
+            if job.kind == "dataset":
+                return self.runner.dataset(job.index, target)
             if job.kind == "video":
                 return self.runner.redo_video(target)
             return self.runner.export(job, target)
@@ -138,12 +142,22 @@ class ActiveSession:
             return self.runner.rebuild(last)
         if job is None:
             return self.walk.step(self.runner, last, control) if (control := self.control) else None
-        assert job.action is not None
-        act = last.act if last.act and last.act.id == job.id else Act(job.id, last.id, last.number)
+        act = last.act if last.act and last.act.id == job.id else self._begin(job, last)
         if act not in self._actions:
-            self._actions = {act: split(job.action, self._spec, act.start_number)}
-        action, *rest = self._actions[act][last.number - act.start_number :]
-        return self.runner.step(last, act, self.runner.world.route(action), job.prompt, not rest)
+            self._actions = {act: self._split(job, act, last)}
+        one, *rest = self._actions[act][last.number - act.start_number :]
+        return self.runner.step(last, act, self.runner.world.route(one), job.prompt, not rest)
+
+    def _begin(self, job: Job, last: StepRecord) -> Act:
+        world, action = self.runner.world, job.action
+        shot = aim(action, world.depth, world.setup.camera) if isinstance(action, Shot) else None
+        return Act(job.id, last.id, last.number, shot)
+
+    def _split(self, job: Job, act: Act, last: StepRecord) -> list[StepAction]:
+        action, session = act.shot or job.action, self.claim.session
+        assert not isinstance(action, Shot | None)
+        start = last if last.id == act.start else lineage.read_step(self._db, session, act.start)
+        return split(action, self._spec, start.number, start.poses[-1])
 
     def _refresh(self) -> None:
         cells = [(table, self.id) for table in (HEADS, LEASES, FENCES, CONTROLS, INSPECTED_UNTIL)]

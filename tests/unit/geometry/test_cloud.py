@@ -114,10 +114,10 @@ def test_points_lie_where_they_were_seen_and_export():
         np.sort(xyz, 0), np.sort(6 * CAMERA.rays().reshape(-1, 3), 0), atol=1e-4
     )
     assert len(cloud.points(500)[0]) == 500
-    header, body = to_ply(xyz, rgb).split(b"end_header\n")
+    header, body = to_ply(xyz, rgb, xyz[:, 0] > 0).split(b"end_header\n")
     assert f"element vertex {416 * 240}".encode() in header
     assert np.frombuffer(body, "<f4", 3).tolist() == xyz[0].tolist()
-    assert len(body) == 15 * 416 * 240
+    assert len(body) == 16 * 416 * 240
 
 
 @cache

@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 from weakref import WeakSet
 
 from safetensors import SafetensorError
@@ -88,7 +90,6 @@ class DiffusionGenerator(Tunable):
         self.communicator = networks.communicator
         self._lockstep: Lockstep | None = None
         self.patch_px = spec.config.pixel_stride * self.dit.config.patch
-        self.grid = spec.height // self.patch_px, spec.width // self.patch_px
         changes = spec.config.model_dump(exclude_defaults=True)
         parts = [f"weights {networks.fingerprint} at {spec.width}×{spec.height}", *networks.loras]
         parts += sorted(self.accelerator.turbo & self.approximations)
@@ -128,14 +129,16 @@ class DiffusionGenerator(Tunable):
 
     def restore(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout:
         spec = self.spec
-        if (camera.width, camera.height) != (spec.width, spec.height):
-            raise InvalidInput(f"{spec.name} needs a scene of {spec.width}×{spec.height} pixels.")
+        if (camera.width, camera.height) not in spec.sizes:
+            raise InvalidInput(
+                f"{spec.name} needs {spec.width}×{spec.height} pixels, either way up."
+            )
         if len(self.rollouts) >= self.capacity:
             raise AtCapacity(
                 f"Memory holds {self.capacity} of {spec.name}'s worlds at once. Close one first."
             )
         try:
-            rollout = self.rollout(snapshot, camera, settings)
+            rollout = self._sized(camera).rollout(snapshot, camera, settings)
         except (KeyError, TypeError, ValueError, SafetensorError) as error:
             raise UnreadableSnapshot(f"The snapshot is damaged: {error!r}.") from error
         self.rollouts.add(rollout)
@@ -145,6 +148,19 @@ class DiffusionGenerator(Tunable):
 
     def rollout(self, snapshot: Snapshot, camera: Camera, settings: Settings) -> Rollout:
         raise NotImplementedError
+
+    def _sized(self, camera: Camera) -> Self:
+        """This generator for one of its sizes. The copy shares the networks and the KV cache."""
+        if (camera.width, camera.height) == (self.spec.width, self.spec.height):
+            return self
+        sized = copy(self)
+        sized.spec = replace(self.spec, width=camera.width, height=camera.height)
+        return sized
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of a frame's tokens."""
+        return self.spec.height // self.patch_px, self.spec.width // self.patch_px
 
     def fit(self, needs: GpuNeeds) -> None:
         """One world always fits. Others get an equal share of the memory that the models leave."""

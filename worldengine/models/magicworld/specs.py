@@ -59,6 +59,9 @@ class WanSpec(ModelSpec):
         latents = config.block_frames - 1, *[config.block_frames] * (config.blocks - 1)
         object.__setattr__(self, "step_frames", tuple(config.frame_stride * n for n in latents))
         object.__setattr__(self, "snapshot_every", config.blocks)
+        # Turned on its side a frame has as many tokens, and so needs no more memory.
+        sizes = dict.fromkeys([(self.width, self.height), (self.height, self.width)])
+        object.__setattr__(self, "sizes", tuple(sizes))
 
     def files(self, options: Options) -> list[Files]:
         if self.loader == self.stand_in:
@@ -90,6 +93,7 @@ MAGICWORLD_BASE = WanSpec(
     summary="MagicWorld without geometry or history: it follows the camera, and forgets.",
     loader=f"{_PACKAGE}.chunk:ChunkGenerator.load",
     stand_in=f"{_PACKAGE}.seeded:load",
+    trained_sizes=((832, 480),),
     top_speed_mps=3.2,
     top_turn_dps=20.0,
     settings=("steps", "guidance", "shift", "text_on_unseen"),
@@ -133,6 +137,7 @@ WAN_CAMERA = replace(
     MAGICWORLD_BASE,
     name="wan-camera",
     summary="Wan's camera-controlled model, free for commercial use. No geometry or history.",
+    trained_sizes=((832, 480), (480, 832)),
     licence=APACHE,
     weights=Files(
         "Wan2.1-Fun Control-Camera",

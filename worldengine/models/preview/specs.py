@@ -9,6 +9,8 @@ PREVIEW = ModelSpec(
     settings=("memory",),
     memory=True,
     gives_depth=True,
+    any_size=True,
+    any_fps=True,
 )
 
 FAMILY = Family((PREVIEW,), defaults=(PREVIEW,))
