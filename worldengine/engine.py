@@ -35,6 +35,7 @@ from worldengine.io.first_cloud import first_cloud
 from worldengine.io.inputs import open_input
 from worldengine.io.photo import File
 from worldengine.io.scene import Intrinsics, Scene, Source, open_scene
+from worldengine.io.sizes import SizeLike, choose_fps, choose_size, fitted
 from worldengine.runtime.context import OnLoss, Progress, Runtime
 from worldengine.runtime.files import Files
 from worldengine.runtime.hub import fetch
@@ -74,12 +75,19 @@ class LoadedModel:
             said.append(f"The prompt is too long for {name}: its last {unread} tokens are unread.")
         return tuple(said)
 
-    def start(self, scene: Scene, prompt: str, settings: Settings) -> World:
+    def spec_for(self, camera: Camera, fps: int | None) -> ModelSpec:
+        """The model as one world has it."""
+        spec = self.spec
+        return replace(spec, width=camera.width, height=camera.height, fps=fps or spec.fps)
+
+    def start(self, scene: Scene, prompt: str, settings: Settings, fps: int | None = None) -> World:
         estimator = self.estimator
         first = first_cloud(scene, estimator, frame_alone=not self.spec.gives_depth)
         camera, source = first.camera, "given" if scene.has_depth else estimator.name
+        lens = scene.intrinsics_source if camera == scene.camera else "estimated"
+        spec = self.spec_for(camera, fps)
         return World(
-            WorldSetup(self.spec, self.generator.identity, settings, camera, source),
+            WorldSetup(spec, self.generator.identity, settings, camera, source, lens),
             WorldState(0, prompt, np.eye(4), scene.image, first.depth, 1.0, first.cloud),
             self.generator.start(scene.image, camera, settings),
             estimator,
@@ -201,7 +209,10 @@ class Engine:
         *,
         model: str | None = None,
         prompt: str = "",
+        size: SizeLike | None = None,
+        fps: int | None = None,
         depth: Source | None = None,
+        depth_scale: float | None = None,
         intrinsics: Intrinsics | None = None,
         projection: Projection | None = None,
         clip: File | None = None,
@@ -213,23 +224,25 @@ class Engine:
         """
         spec, chosen = self.spec(model), self.settings(model, **settings)
         prompt = checked_prompt(prompt)
+        choice, fps = choose_size(spec, size), choose_fps(spec, fps)
         if not isinstance(photo, Scene):
             photo = open_input(
                 photo,
-                (spec.width, spec.height),
+                choice,
                 depth=depth,
+                depth_scale=depth_scale,
                 intrinsics=intrinsics,
                 projection=projection,
                 clip=clip,
             )
         if photo is None:
-            camera = Camera.centred(spec.width, spec.height)
+            camera = Camera.centred(*fitted(choice, None))
             image, depth_HW = self.load(model).generator.imagine(prompt, camera, chosen)
-            photo = Scene(image, camera, calibrated=True, depth=depth_HW)
+            photo = Scene(image, camera, calibrated=False, depth=depth_HW)
         loaded = self.load(model)
         for warning in loaded.warnings(chosen, prompt):
             log.warning("%s", warning)
-        return loaded.start(photo, prompt, chosen)
+        return loaded.start(photo, prompt, chosen, fps)
 
     def restore(self, snapshot: Mapping[str, bytes]) -> World:
         """Resume a world from `World.snapshot`, in any process that has the same weights."""
@@ -253,8 +266,10 @@ class Engine:
         if name not in ("given", estimator.name) and not loaded.spec.gives_depth:
             estimator = same_source(name, self.runtime)
         settings, camera = Settings(**header["settings"]), Camera(**header["camera"])
+        spec = loaded.spec_for(camera, header.get("fps"))
+        sources = header["depth_source"], header.get("intrinsics_source")
         return World(
-            WorldSetup(loaded.spec, header["identity"], settings, camera, header["depth_source"]),
+            WorldSetup(spec, header["identity"], settings, camera, *sources),
             state,
             loaded.generator.restore(parts.under("rollout", snapshot), camera, settings),
             estimator,

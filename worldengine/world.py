@@ -26,6 +26,7 @@ from worldengine.geometry.queries import walls
 from worldengine.geometry.sliding import Route, slide
 from worldengine.io import dataset
 from worldengine.io.ply import to_ply
+from worldengine.io.scene import IntrinsicsSource
 from worldengine.io.zip_stream import write_zip
 from worldengine.runtime.lazy import Lazy, resolved
 from worldengine.settings import MAX_PROMPT_CHARACTERS, Settings
@@ -82,6 +83,8 @@ class WorldSetup:
     camera: Camera
     depth_source: str
     """Where the photo's depth came from."""
+    intrinsics_source: IntrinsicsSource | None = None
+    """Release 0.1.0 did not record it."""
 
 
 @dataclass(frozen=True)
@@ -238,7 +241,7 @@ class World:
         self.state, self._guide, self._history = after, clip.guide, clip.history
         if after.keyframe and self._reads_cloud:
             cloud.prefetch()
-        estimator = self._estimator if clip.depth is None else None
+        estimator = self.estimator if clip.depth is None else None
         geometries = StepGeometry(self.setup.camera, cloud, clip.geometry, estimator, scale)
         timings = clip.timings | timings
         return Step(number, clip.frames, poses, scaled(depth, scale), prompt, timings, geometries)
@@ -291,6 +294,8 @@ class World:
             "settings": setup.settings.model_dump(),
             "camera": asdict(setup.camera),
             "depth_source": setup.depth_source,
+            "intrinsics_source": setup.intrinsics_source,
+            "fps": setup.spec.fps,
             "estimator": self.estimator.name,
         }
         rollout = parts.nest("rollout", self._rollout.snapshot())

@@ -27,6 +27,7 @@ from worldengine.errors import InvalidInput
 from worldengine.io.files import appearing_whole
 from worldengine.io.photo import File, open_image, read_file
 from worldengine.io.scene import Intrinsics
+from worldengine.io.sizes import SizeLike, size_text
 from worldengine.settings import Settings, validated
 from worldengine_server.errors import NotFound
 from worldengine_server.schemas import (
@@ -80,7 +81,10 @@ class Client:
         *,
         model: str | None = None,
         prompt: str = "",
+        size: SizeLike | None = None,
+        fps: int | None = None,
         depth: File | Depth | None = None,
+        depth_scale: float | None = None,
         intrinsics: Intrinsics | None = None,
         idempotency_key: str | None = None,
         **settings: Any,
@@ -88,7 +92,8 @@ class Client:
         """Start from a photo. Further keywords are the fields of `Settings`."""
         if intrinsics is not None and not isinstance(intrinsics, str):
             intrinsics = ",".join(map(str, intrinsics))
-        fields = {"model": model, "prompt": prompt, "intrinsics": intrinsics}
+        fields: dict[str, Any] = {"model": model, "prompt": prompt, "intrinsics": intrinsics}
+        fields |= {"size": size and size_text(size), "fps": fps, "depth_scale": depth_scale}
         fields |= validated(Settings, settings).model_dump(exclude_unset=True)
         files = {"image": _photo_bytes(photo)}
         if depth is not None:

@@ -15,6 +15,7 @@ from worldengine.actions import Action, Move, parse_action
 from worldengine.arrays import Pixels, Pose
 from worldengine.errors import InvalidInput, ModelUnavailable
 from worldengine.io.photo import File
+from worldengine.io.sizes import choose_fps, choose_size
 from worldengine_server.client import Client, Session
 from worldengine_server.errors import LimitReached
 from worldengine_server.schemas import ActResult, ModelInfo, SessionView
@@ -51,13 +52,16 @@ class WalkEnv(gymnasium.Env[Pixels, Any]):
         self.model = _chosen(self.client.models(), model)
         self.session: Session | None = None
         self.render_mode = render_mode
-        self.metadata = self.metadata | {"render_fps": self.model.fps / self._frames_in(1)}
-        self.observation_space = spaces.Box(
-            0, 255, (self.model.height, self.model.width, 3), np.uint8
-        )
         self.action_space = spaces.Discrete(len(keys)) if keys else spaces.Box(-1, 1, (5,))
         self._create = {"photo": photo, "model": self.model.name, **create}
         self._reward = reward
+        self._fps = choose_fps(self.model, create.get("fps"))
+        self.metadata = self.metadata | {"render_fps": self._fps / self._frames_in(1)}
+        size = choose_size(self.model, create.get("size"))
+        if callable(size):  # the server settles `auto`, and every episode keeps that size
+            with self.client.create(**self._create) as session:
+                size = self._create["size"] = (view := session.view()).width, view.height
+        self.observation_space = spaces.Box(0, 255, (size[1], size[0], 3), np.uint8)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -112,7 +116,7 @@ class WalkEnv(gymnasium.Env[Pixels, Any]):
             return self._keys[int(action)]
         if np.shape(action) != (5,) or not np.isfinite(action).all():
             raise InvalidAction(f"{action!r} is not five finite numbers.")
-        shares = np.clip(action, -1, 1) * self._frames_in(self._steps + 1) / self.model.fps
+        shares = np.clip(action, -1, 1) * self._frames_in(self._steps + 1) / self._fps
         return Move(
             move=(shares[:3] * self.model.top_speed_mps).tolist(),
             turn=(shares[3:] * self.model.top_turn_dps).tolist(),

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from worldengine.actions import Matrix
 from worldengine.errors import WorldEngineError
+from worldengine.io.scene import IntrinsicsSource
 from worldengine.runtime.tuning import TuningReport
 from worldengine.settings import Settings
 from worldengine_server.errors import STATUS
@@ -66,6 +67,9 @@ class SessionView(BaseModel):
     fps: int = Field(examples=[16])
     intrinsics: tuple[float, float, float, float] = Field(
         description="fx, fy, cx, cy in pixels of the frames.", examples=[[454.1, 454.1, 416, 240]]
+    )
+    intrinsics_source: IntrinsicsSource | None = Field(
+        None, description="Null for a session from release 0.1.0."
     )
     pose: CameraPose
     prompt: str
@@ -142,6 +146,12 @@ class ModelInfo(BaseModel):
     width: int
     height: int
     fps: int
+    sizes: tuple[tuple[int, int], ...] = Field(
+        (), description="What a session may choose. `width` and `height` are always allowed."
+    )
+    trained_sizes: tuple[tuple[int, int], ...] = ()
+    any_size: bool = Field(False, description="Whether it takes any even size up to 1920×1920.")
+    any_fps: bool = Field(False, description="Whether it takes any `fps` from 8 to 60.")
     step_frames: tuple[int, ...] = Field(description="New frames in each step; it repeats.")
     top_speed_mps: float = Field(description="Live control is held to this.")
     top_turn_dps: float = Field(description="Live control is held to this.")

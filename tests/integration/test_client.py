@@ -1,13 +1,16 @@
+import io
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import gymnasium
 import httpx
 import numpy as np
 import pytest
 from gymnasium.error import InvalidAction
 from gymnasium.utils.env_checker import check_env
+from PIL import ExifTags, Image
 
 from tests.support import stand_ins
 from tests.support.servers import PHOTO, serve
@@ -218,11 +221,50 @@ def test_an_episode_walks_is_rewarded_and_is_truncated_at_the_servers_limit(serv
         assert env.unwrapped.session.view().settings.seed == 5
         assert reward == pytest.approx(0.4)
         assert (frame != photo).any()
+        assert np.array_equal(info["depth"], env.unwrapped.session.depth())
+        assert tuple(info["intrinsics"]) == env.unwrapped.session.view().intrinsics
+        assert info["blocked"] is False
         with pytest.raises(InvalidAction):
             env.step(-1)
         while not truncated:
             *_, truncated, info = env.step(0)
         assert info["step"] == 24
+
+
+def test_an_environment_has_its_own_size_and_rate_and_tells_of_a_wall(server):
+    photo, wall = np.zeros((90, 60, 3), np.uint8), np.ones((9, 6), np.float32)
+    world = {"photo": photo, "depth": wall, "size": "auto", "fps": 8, "collision": True}
+    with gymnasium.make(WALK, url=server.url, api_key=KEY, **world) as env:
+        assert env.reset()[0].shape == env.observation_space.shape == (96, 64, 3)
+        assert heading(env.step(4)[4]["pose"])[0] == pytest.approx(10)
+        assert [env.step(1)[4]["blocked"] for _ in range(2)][-1]
+
+
+def test_a_session_has_its_own_size_rate_lens_and_depth_scale(client):
+    exif, photo = Image.Exif(), io.BytesIO()
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.FocalLengthIn35mmFilm] = 50
+    Image.open(PHOTO).resize((120, 90)).save(photo, "JPEG", exif=exif)
+    depth = {"depth": np.full((30, 40), 10_000, np.uint16), "depth_scale": 5000}
+    session = client.create(photo.getvalue(), size=(54, 98), fps=24, **depth)
+    assert session.depth() == pytest.approx(np.full((98, 54), 2), abs=1e-3)
+    assert session.act({"keys": "w", "seconds": 0.5}).pose[2][3] == pytest.approx(0.8)
+    fork = session.fork()
+    assert fork.act({"keys": "s", "seconds": 0.5}).pose[2][3] == pytest.approx(0, abs=1e-6)
+    with av.open(io.BytesIO(fork.video())) as video:
+        assert video.duration == 1_000_000
+    assert read_mp4(fork.video()).shape == (24, 98, 54, 3)
+    assert fork.view().intrinsics_source == "exif"
+    continued = client._post(fork._url("/continue"), None).json()
+    assert (continued["width"], continued["height"], continued["fps"]) == (54, 98, 24)
+    plain = client.create(photo.getvalue(), intrinsics="ignore-exif").view()
+    assert (plain.intrinsics_source, plain.width, plain.height, plain.fps) == (
+        "default",
+        96,
+        64,
+        16,
+    )
+    with pytest.raises(InvalidInput, match="from 8 to 60"):
+        client.create(PHOTO, fps=61)
 
 
 def test_continuous_actions_are_shares_of_the_top_speeds(server):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from worldengine.camera import Camera, make_pose
+from worldengine.io.posed import read_posed_clip
 from worldengine.io.trajectory import format_trajectory
 from worldengine.io.video import read_mp4
 from worldengine.samples import SAMPLES
@@ -27,6 +28,15 @@ def test_keys_and_the_same_path_from_a_file_give_the_same_video(tmp_path):
     keys, path = (read_mp4(tmp_path / name).astype(int) for name in ("walk.mp4", "path.mp4"))
     assert keys.shape == path.shape == (64, 128, 208, 3)
     assert np.abs(keys - path).mean() < 2 < 10 < np.abs(keys[0] - keys[-1]).mean()
+
+
+def test_a_shot_is_written_as_a_dataset_at_its_own_size_and_rate(tmp_path):
+    shot = "--shot", "pan", "--amount", "-9", "--seconds", "0.5"
+    result = explore(tmp_path, "street", *shot, "--size", "54x98", "--fps", "8", "-o", "pan.zip")
+    assert result.stdout == "pan.zip: 4 frames from preview, depth: given\n", result.stderr
+    clip = read_posed_clip(tmp_path / "pan.zip")
+    assert clip.frames.shape == (5, 98, 54, 3)
+    np.testing.assert_allclose(clip.poses[-1], make_pose(yaw_deg=-9), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from worldengine.io.clip_files import ClipFiles, ClipFrame
 from worldengine.io.depth_map import open_depth
 from worldengine.io.photo import File, Size, open_photo
 from worldengine.io.scene import Scene, open_scene
+from worldengine.io.sizes import SizeChoice, fitted
 
 MAX_VIEWS = 24
 MAX_VIEW_PIXELS = 8_000_000
@@ -22,7 +23,7 @@ _SAME_VIEW = 0.01
 
 
 def open_clip(
-    source: File, size: Size, memory: float = math.inf, depth_scale: float | None = None
+    source: File, choice: SizeChoice, memory: float = math.inf, depth_scale: float | None = None
 ) -> Scene:
     """The first frame is the photo. Of the others with depth, those that differ most are kept."""
     files = ClipFiles(source)
@@ -32,6 +33,7 @@ def open_clip(
         )
     frames = [frame for frame in files.frames if frame.depth]
     first, *others = (frames[i] for i in _spread(np.array([frame.pose for frame in frames])))
+    size = fitted(choice, (first.camera.width, first.camera.height))
 
     def view(frame: ClipFrame, most: float) -> PosedImage:
         """No sharper than the world's frame, and within `most` pixels."""

@@ -5,13 +5,14 @@ import math
 from worldengine.errors import InvalidInput
 from worldengine.io.clip import open_clip
 from worldengine.io.equirectangular import Projection, open_panorama
-from worldengine.io.photo import File, Size, Source, in_memory
+from worldengine.io.photo import File, Source, in_memory, open_photo
 from worldengine.io.scene import Intrinsics, Scene, open_scene
+from worldengine.io.sizes import SizeChoice, fitted
 
 
 def open_input(
     photo: Source | None,
-    size: Size,
+    size: SizeChoice,
     *,
     depth: Source | None = None,
     depth_scale: float | None = None,
@@ -43,5 +44,8 @@ def open_input(
     projection = projection or (None if intrinsics is None else "perspective")
     if projection == "equirectangular" and intrinsics is not None:
         raise InvalidInput("intrinsics: leave them out, since a panorama has none.")
-    panorama = open_panorama(photo, size, projection, depth, memory, depth_scale)
-    return panorama or open_scene(photo, size, depth, intrinsics, memory, depth_scale)
+    if scene := open_panorama(photo, fitted(size, None), projection, depth, memory, depth_scale):
+        return scene
+    if callable(size):  # which way up a photo stands is known only once it has been decoded
+        size = size(open_photo(photo, (16, 16), memory).size)
+    return open_scene(photo, size, depth, intrinsics, memory, depth_scale)

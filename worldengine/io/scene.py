@@ -54,7 +54,9 @@ class Scene:
 
     @property
     def intrinsics_source(self) -> IntrinsicsSource:
-        return "exif" if self.from_exif else "given" if self.calibrated else "default"
+        if self.panorama or not self.calibrated:
+            return "default"
+        return "exif" if self.from_exif else "given"
 
     def to_bytes(self) -> bytes:
         parts = {"whole": self.whole, "panorama": self.panorama} | dict(enumerate(self.views))

@@ -3,15 +3,16 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 from worldengine.errors import InvalidInput
+from worldengine.io.photo import Size
 
-Size = tuple[int, int]
 SizeLike = str | Size
 """`WIDTHxHEIGHT`, the two numbers, or `auto`."""
-SizeChoice = Callable[[Size], Size]
-"""Gives the frames' size from the upright photo's."""
+SizeChoice = Size | Callable[[Size | None], Size]
+"""The frames' size, or what gives it from the upright photo's. A panorama or a prompt has none."""
 
 MIN_SIDE, MAX_SIDE = 16, 1920
 MIN_FPS, MAX_FPS = 8, 60
@@ -41,16 +42,18 @@ def choose_size(model: FrameOffer, asked: SizeLike | None) -> SizeChoice:
     usual = model.width, model.height
     listed = list(dict.fromkeys([usual, *model.sizes]))
     if asked == "auto":
-        if model.any_size:
-            return lambda photo: _shaped_like(photo, math.prod(usual))
-        return lambda photo: min(listed, key=lambda size: abs(_shape(size) - _shape(photo)))
-    size = usual if asked is None else parse_size(asked)
+        return partial(_nearest, listed, model.any_size)
+    size = usual if asked is None else _parsed(size_text(asked))
     if size in listed or (model.any_size and all(_is_side(side) for side in size)):
-        return lambda _: size
+        return size
     made = " or ".join(f"{width}x{height}" for width, height in listed)
     if model.any_size:
         made = f"any even width and height from {MIN_SIDE} to {MAX_SIDE}"
     raise InvalidInput(f"size: {model.name} makes {made}. Give such a size, or `auto`.")
+
+
+def fitted(size: SizeChoice, photo: Size | None) -> Size:
+    return size(photo) if callable(size) else size
 
 
 def choose_fps(model: FrameOffer, asked: int | None) -> int:
@@ -62,8 +65,11 @@ def choose_fps(model: FrameOffer, asked: int | None) -> int:
     raise InvalidInput(f"fps: {model.name} makes {made} frames a second.")
 
 
-def parse_size(size: SizeLike) -> Size:
-    text = size if isinstance(size, str) else "x".join(map(str, size))
+def size_text(size: SizeLike) -> str:
+    return size if isinstance(size, str) else "x".join(map(str, size))
+
+
+def _parsed(text: str) -> Size:
     if not (found := re.fullmatch(r" *([0-9]{1,5}) *[xX×] *([0-9]{1,5}) *", text)):
         raise InvalidInput("size: give WIDTHxHEIGHT, like 832x480, or `auto`.")
     return int(found[1]), int(found[2])
@@ -73,11 +79,14 @@ def _is_side(pixels: int) -> bool:
     return MIN_SIDE <= pixels <= MAX_SIDE and pixels % 2 == 0
 
 
-def _shape(size: Size) -> float:
-    return math.log(size[0] / size[1])
-
-
-def _shaped_like(photo: Size, pixels: int) -> Size:
-    scale = min(math.sqrt(pixels / math.prod(photo)), MAX_SIDE / max(photo))
+def _nearest(listed: list[Size], any_size: bool, photo: Size | None) -> Size:
+    if photo is None:
+        return listed[0]
+    if not any_size:
+        return min(
+            listed,
+            key=lambda size: abs(round(math.log(size[0] / size[1] * photo[1] / photo[0]), 6)),
+        )
+    scale = min(math.sqrt(math.prod(listed[0]) / math.prod(photo)), MAX_SIDE / max(photo))
     width, height = (max(2 * round(side * scale / 2), MIN_SIDE) for side in photo)
     return width, height

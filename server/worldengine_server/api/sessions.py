@@ -15,13 +15,14 @@ from worldengine.errors import InvalidInput
 from worldengine.io.equirectangular import Projection
 from worldengine.io.inputs import open_input
 from worldengine.io.scene import open_scene
+from worldengine.io.sizes import SizeChoice, choose_fps, choose_size, fitted
 from worldengine.settings import Frozen, Prompt, Settings
 from worldengine_server.api.access import digest
 from worldengine_server.api.answers import ask_or_stand_in
 from worldengine_server.api.problems import Failed
 from worldengine_server.api.service import App, Own, Owner, Service
 from worldengine_server.errors import NotFound
-from worldengine_server.schemas import ModelInfo, SessionList, SessionView, Share, Starting
+from worldengine_server.schemas import SessionList, SessionView, Share, Starting
 from worldengine_server.state import cleanup, expiry, jobs
 from worldengine_server.state.database import Database, new_id
 from worldengine_server.state.records import HEADS, SESSIONS, SHARES, Job, SessionRecord
@@ -55,9 +56,18 @@ class NewSession(Settings):
     depth: UploadFile | None = Field(
         None, description="16-bit PNG in millimetres, or `.npy` in metres; 0 is unknown."
     )
-    intrinsics: str | None = Field(
-        None, max_length=200, description="`fx,fy,cx,cy` in pixels of the upload."
+    depth_scale: float | None = Field(
+        None, description="Units of the depth map in a metre, such as 5000 for TUM."
     )
+    intrinsics: str | None = Field(
+        None, max_length=200, description="`fx,fy,cx,cy` in pixels of the upload, or `ignore-exif`."
+    )
+    size: str | None = Field(
+        None,
+        max_length=20,
+        description="`WIDTHxHEIGHT`, or `auto` to follow the photo's shape. Default: the model's.",
+    )
+    fps: int | None = Field(None, description="Default: the model's.")
     projection: Projection | None = Field(
         None, description="`equirectangular` for a 360° picture. Default: what its tags say."
     )
@@ -111,13 +121,15 @@ async def create_session(
     settings = Settings(**form.model_dump(include=set(Settings.model_fields)))
     model = await app.ready_model(form.model)
     files = [file for file in (form.image, form.depth, form.clip) if file]
-    scene = await app.decoders.open(partial(_scene, form, model), files)
+    size, fps = choose_size(model, form.size or None), choose_fps(model, form.fps)
+    scene = await app.decoders.open(partial(_scene, form, size), files)
     request = scene, model.name, form.prompt, settings.model_dump_json()
-    requester = _requester(owner, retry_key, *request)
-    job = Job("", "start", settings=settings, prompt=form.prompt)
+    chosen = [str(value) for value in (form.size, form.fps) if value]
+    requester = _requester(owner, retry_key, *request, *chosen)
+    job = Job("", "start", settings=settings, prompt=form.prompt, size=form.size or None)
     polled = "respond-async" in prefer.lower()
     session = await run_in_threadpool(
-        app.sessions.create, requester, model.name, model.fps, scene, job, may_queue=polled
+        app.sessions.create, requester, model.name, fps, scene, job, may_queue=polled
     )
     return await _started(app, session, START_POLL_S if polled else None)
 
@@ -201,7 +213,12 @@ async def continue_session(
     head = await run_in_threadpool(app.sessions.head, session)
     photo, _ = await ask_or_stand_in(app, session, Job(new_id(), "frame", step=head.step.id))
     depth, _ = await ask_or_stand_in(app, session, Job(new_id(), "depth", step=head.step.id))
-    size, intrinsics = (model.width, model.height), head.setup.camera.intrinsics
+    intrinsics, had = (
+        head.setup.camera.intrinsics,
+        (head.setup.camera.width, head.setup.camera.height),
+    )
+    size = had if model.any_size else fitted(choose_size(model, "auto"), had)
+    fps = session.fps if model.any_fps else model.fps
     scene = await run_in_threadpool(lambda: open_scene(photo, size, depth, intrinsics).to_bytes())
     settings = head.setup.settings
     if model.name != session.model:  # the other settings mean something else to another model
@@ -209,7 +226,7 @@ async def continue_session(
     requester = _requester(session.owner, retry_key, "continue", session.id, repr(asked))
     job = Job("", "start", settings=settings, prompt=head.step.prompt)
     new = await run_in_threadpool(
-        app.sessions.create, requester, model.name, model.fps, scene, job, may_queue=False
+        app.sessions.create, requester, model.name, fps, scene, job, may_queue=False
     )
     return await _started(app, new, None)
 
@@ -250,6 +267,7 @@ def _views(db: Database, sessions: Sequence[SessionRecord]) -> list[SessionView]
             height=head.setup.camera.height,
             fps=session.fps,
             intrinsics=head.setup.camera.intrinsics,
+            intrinsics_source=head.setup.intrinsics_source,
             pose=head.step.poses[-1].tolist(),
             prompt=head.step.prompt,
             settings=head.setup.settings,
@@ -292,12 +310,12 @@ def _requester(owner: str, retry_key: str | None, *request: str | bytes) -> Requ
     return Requester(owner, digest(retry_key), digest(*request)) if retry_key else Requester(owner)
 
 
-def _scene(form: NewSession, model: ModelInfo, memory: float) -> bytes:
-    size = model.width, model.height
+def _scene(form: NewSession, size: SizeChoice, memory: float) -> bytes:
     scene = open_input(
         _sent(form.image) if form.clip else form.image and form.image.file,
         size,
         depth=_sent(form.depth),
+        depth_scale=form.depth_scale,
         intrinsics=form.intrinsics,
         projection=form.projection,
         clip=_sent(form.clip),

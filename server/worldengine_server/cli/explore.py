@@ -3,12 +3,15 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from worldengine.errors import InvalidInput
 from worldengine.settings import Options
 from worldengine_server.cli.options import Model, engine_options
 
@@ -44,6 +47,11 @@ def explore(
         "walk.mp4"
     ),
     depth: Annotated[Path | None, Option(help="16-bit PNG in mm, or .npy in metres.")] = None,
+    depth_scale: Annotated[float | None, Option(help="The depth map's units in a metre.")] = None,
+    size: Annotated[
+        str | None, Option(help="Like 1080x1920, or auto for the photo's shape.")
+    ] = None,
+    fps: Annotated[int | None, Option(help="For preview: 8 to 60.")] = None,
     intrinsics: Annotated[
         str | None, Option(help="fx,fy,cx,cy in the photo's pixels, or ignore-exif.")
     ] = None,
@@ -58,6 +66,7 @@ def explore(
 ) -> None:
     """Write an MP4 or a dataset of a walk through a photo."""
     from worldengine import Engine
+    from worldengine.io.sizes import choose_fps
     from worldengine.io.video import write_mp4
     from worldengine.samples import SAMPLES
     from worldengine.settings import Settings, validated
@@ -73,8 +82,12 @@ def explore(
     settings = validated(
         Settings, {"seed": seed} | dict(s.partition("=")[::2] for s in setting or ())
     )
+    with suppress(
+        InvalidInput
+    ):  # an engine made for this one walk can take sizes that no model lists
+        options = validated(Options, dict(options) | {"size": size})
     engine = Engine(*[model] if model else [], **dict(options))
-    spec = engine.spec()
+    spec = replace(engine.spec(), fps=choose_fps(engine.spec(), fps))
     if sum(way is not None for way in (keys, shot, action, trajectory)) != 1:
         raise BadParameter("give one of --shot, --action, --keys or --trajectory")
     aimed = {"amount": amount, "target": target and target.split(",")}
@@ -89,7 +102,14 @@ def explore(
         actions = _actions(keys, shot, action, details)
 
     with engine.start(
-        photo, prompt=prompt, depth=depth, intrinsics=intrinsics, **dict(settings)
+        photo,
+        prompt=prompt,
+        size=size,
+        fps=fps,
+        depth=depth,
+        depth_scale=depth_scale,
+        intrinsics=intrinsics,
+        **dict(settings),
     ) as world:
         steps = _steps(world, actions)
         if output.suffix.lower() == ".zip":

@@ -13,7 +13,9 @@ from worldengine_server.state.records import SetupRecord
 from worldengine_server.state.snapshots import PHOTO_PART, RestorePoint, is_whole
 
 
-def completed(point: RestorePoint, engine: Engine, model: str, setup: SetupRecord) -> Snapshot:
+def completed(
+    point: RestorePoint, engine: Engine, model: str, setup: SetupRecord, fps: int | None = None
+) -> Snapshot:
     """The point's snapshot, with any missing parts taken from a world started as this one was."""
     if not point.missing:
         return point.parts
@@ -23,8 +25,10 @@ def completed(point: RestorePoint, engine: Engine, model: str, setup: SetupRecor
         scene = Scene.from_bytes(point.scene)
         photo = scene if scene.whole or scene.views or scene.panorama else photo
     # Not `engine.start`, which would fill in today's defaults.
-    with engine.load(model).start(photo, point.line[0].prompt, setup.settings) as world:
-        world.setup = replace(world.setup, depth_source=setup.depth_source)
+    with engine.load(model).start(photo, point.line[0].prompt, setup.settings, fps) as world:
+        world.setup = replace(
+            world.setup, depth_source=setup.depth_source, intrinsics_source=setup.intrinsics_source
+        )
         fresh = world.snapshot()
     # A patch's colours and depths fit together only if both are what they were.
     cloud = {part: file for part, file in point.missing.items() if part.startswith("cloud/")}

@@ -106,6 +106,8 @@ class ModelRunner:
         world = self.world = self._models.engine.start(
             Scene.from_bytes(scene) if scene else None,
             model=self._session.model,
+            size=job.size,
+            fps=self._session.fps,
             prompt=prompt,
             **(job.settings.model_dump() if job.settings else {}),
         )
@@ -114,6 +116,7 @@ class ModelRunner:
         setup = SetupRecord(
             camera, settings, world.setup.depth_source, self.at, world.setup.identity
         )
+        setup = replace(setup, intrinsics_source=world.setup.intrinsics_source)
         photo = replace(world.still(), timings=timings)
         return replace(self._draft(None, None, photo), setup=setup)
 
@@ -233,7 +236,7 @@ class ModelRunner:
         self.close()
         engine, head = self._models.engine, self._committer.head
         assert head
-        snapshot = completed(point, engine, self._session.model, head.setup)
+        snapshot = completed(point, engine, self._session.model, head.setup, self._session.fps)
         self.world, self.at = engine.restore(snapshot), point.line[0].id
         self._differs_at = None
 

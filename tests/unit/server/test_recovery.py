@@ -24,7 +24,13 @@ def test_the_parts_come_back_byte_for_byte(model):
     scene = open_scene(PHOTO, SIZE)
     with engine.start(scene, prompt=ROOT.prompt, seed=5) as world:
         whole, made = world.snapshot(), world.setup
-    setup = SetupRecord(made.camera, made.settings, made.depth_source, ROOT.id)
+    setup = SetupRecord(
+        made.camera,
+        made.settings,
+        made.depth_source,
+        ROOT.id,
+        intrinsics_source=world.setup.intrinsics_source,
+    )
     photo = {PHOTO_PART: whole[PHOTO_PART]}
     files = {part: sha256(data).hexdigest() for part, data in whole.items() if part not in photo}
     point = RestorePoint([ROOT], photo, files, {}, scene.to_bytes())
