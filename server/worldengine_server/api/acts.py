@@ -177,6 +177,7 @@ def _result(app: Service, session: SessionRecord, act_id: str, outcome: Outcome)
         frame_url=step_url(session, last.id, "frame.png"),
         depth_url=step_url(session, last.id, "depth.npy"),
         timings={stage: round(seconds, 5) for stage, seconds in timings.items()},
+        warnings=last.warnings,
     )
     return Response(result.model_dump_json(), media_type="application/json")
 

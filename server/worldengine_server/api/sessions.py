@@ -279,6 +279,7 @@ def _views(db: Database, sessions: Sequence[SessionRecord]) -> list[SessionView]
             frame_url=step_url(session, head.step.id, "frame.png"),
             depth_url=step_url(session, head.step.id, "depth.npy"),
             thumbnail_url=step_url(session, head.step.id, "thumbnail.jpg"),
+            warnings=head.step.warnings,
         )
         for session in sessions
         if (head := heads.get(session.id))

@@ -74,6 +74,7 @@ class StepRecord:
     blocked: bool = False
     revision: int = 0
     """Of the rules that made it, which a replay follows."""
+    warnings: tuple[str, ...] = ()
     checksum: int | None = None
     """Of its lossless frames, to check a replay against. Release 0.1.0 stored none."""
 

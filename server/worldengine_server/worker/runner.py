@@ -274,6 +274,7 @@ class ModelRunner:
         frames = parent.frames + len(step.frames) if parent else 0
         every, map_frames = self.world.setup.spec.snapshot_every, MAP_EVERY_S * self._session.fps
         since_milestone = step.number % (every * snapshots.MILESTONE_EVERY)
+        model = self._models.engine.load(self._session.model)
         record = StepRecord(
             id=self.at,
             session=self._session.id,
@@ -289,6 +290,7 @@ class ModelRunner:
             timings=step.timings,
             blocked=step.blocked,
             revision=REVISION,
+            warnings=model.warnings(self.world.setup.settings, step.prompt),
         )
         snapshot = self.world.lazy_snapshot() if record.base == record.id else None
         cloud = self.world.state.cloud if record.mapped == record.id else None
