@@ -226,13 +226,14 @@ class DiT(nn.Module):
         given: Conditioning,
         attention: Sequence[Attend] | None = None,
     ) -> Tensor:
-        """Run the blocks. History tokens are dropped in the last."""
-        for layer, block in enumerate(self.blocks):
-            tokens_BLD = block(
+        """Run the blocks that `attention` covers, or all. The last of all drops history tokens."""
+        strategies = [attend] * len(self.blocks) if attention is None else attention
+        for layer, strategy in enumerate(strategies):
+            tokens_BLD = self.blocks[layer](
                 self.plugged(layer, tokens_BLD, given),
                 time_B6D,
                 given.rotary,
-                attention[layer] if attention else attend,
+                strategy,
                 given.contexts[layer],
                 given.text_weight_BL1,
                 given.camera_BLD.shape[1] if layer == len(self.blocks) - 1 else None,
@@ -259,15 +260,8 @@ class DiT(nn.Module):
         self, tokens_BLD: Tensor, time_B6D: Tensor, given: Conditioning, attention: Sequence[Attend]
     ) -> tuple[Tensor, Tensor]:
         last = len(self.blocks) - 1
-        for layer in range(last):
-            tokens_BLD = self.blocks[layer](
-                self.plugged(layer, tokens_BLD, given),
-                time_B6D,
-                given.rotary,
-                attention[layer],
-                given.contexts[layer],
-                given.text_weight_BL1,
-            )
+        # Not an override's `transform`: these tokens and strategies are already this member's.
+        tokens_BLD = DiT.transform(self, tokens_BLD, time_B6D, given, attention[:last])
         tokens_BLD = self.plugged(last, tokens_BLD, given)
         return self.blocks[last].project(
             tokens_BLD, time_B6D, given.rotary, slots_of(attention[last])
