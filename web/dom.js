@@ -59,7 +59,7 @@ export function pause(milliseconds, signal) {
  * Whether a key press belongs to a text field, a dialog or the browser, and not to the walk.
  * @param {KeyboardEvent} event
  */
-export function isSpokenFor(event) {
+export function belongsElsewhere(event) {
   const typing = event.target instanceof Element && event.target.closest("input, textarea, dialog");
   return Boolean(typing) || event.ctrlKey || event.metaKey || event.altKey;
 }

@@ -1,6 +1,6 @@
 // Keyboard, mouse, touch sticks and gamepads, read as one intent.
 
-import { find, isSpokenFor } from "./dom.js";
+import { belongsElsewhere, find } from "./dom.js";
 import { clamp } from "./pose.js";
 import { Stick } from "./stick.js";
 
@@ -110,7 +110,7 @@ export class Input {
   /** @param {KeyboardEvent} event */
   #press(event) {
     // macOS sends no keyup for a key that is let go while Command is down.
-    if (isSpokenFor(event)) return this.#held.clear();
+    if (belongsElsewhere(event)) return this.#held.clear();
     this.#run = event.shiftKey;
     if (!(event.code in KEYS)) return;
     event.preventDefault();

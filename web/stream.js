@@ -74,7 +74,7 @@ export class Stream {
   }
 
   /** @param {object} control */
-  steer(control) {
+  sendControl(control) {
     this.#send({ type: "control", epoch: this.#epoch, control });
   }
 

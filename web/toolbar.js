@@ -1,7 +1,7 @@
 // The buttons and the prompt around an open world.
 
 import { blob, json, request } from "./api.js";
-import { find, isSpokenFor, write } from "./dom.js";
+import { belongsElsewhere, find, write } from "./dom.js";
 import { dismiss, report, tell } from "./notices.js";
 
 /** @import { Model, Session } from "./api.js" */
@@ -147,7 +147,7 @@ function toggleFullscreen() {
 
 /** @param {KeyboardEvent} event */
 function pressShortcut(event) {
-  if (isSpokenFor(event) || event.repeat) return;
+  if (belongsElsewhere(event) || event.repeat) return;
   const key = CSS.escape(event.code.replace("Key", ""));
   const button = document.querySelector(`[aria-keyshortcuts="${key}"]`);
   if (button instanceof HTMLElement && button.checkVisibility()) button.click();

@@ -66,7 +66,7 @@ export class Walk {
     if (!this.#world && session.depth_source === "relief") tell(GUESSED_DEPTH);
     const pace = new Pace(model);
     const walker = new Walker(pace);
-    const pilot = new Pilot(walker, pace, (control) => this.#stream.steer(control));
+    const pilot = new Pilot(walker, pace, (control) => this.#stream.sendControl(control));
     this.#world = { session, pace, walker, pilot, driving: role === "owner" };
     this.#toolbar.describe(session, model);
     write("#depth-source", session.depth_source);

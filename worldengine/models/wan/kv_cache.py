@@ -1,8 +1,8 @@
 """The causal model's attention window: the sink, the previous block and the current one.
 
 A model has one window, at fixed addresses, which its CUDA graphs are bound to, so one set of graphs
-serves any number of worlds. Each world keeps only its `past`. That of the last world to commit is a
-view of the window, and moves into memory of its own when another world's turn comes.
+serves any number of worlds. Each world keeps only its `past`. That of the world which last
+finished a block is a view of the window, and moves into memory of its own when another world runs.
 
 Keys are kept rotated, for the place that they have in the window. Shapes: Y layers, K keys and
 values, L tokens of a block, N heads, E head size.
@@ -68,7 +68,7 @@ class _Passes:
 
 
 class KVCache:
-    """For each block of a world: any number of `velocity` calls, then `remember` to commit it.
+    """For each block of a world: any number of `velocity` calls, then `remember` to keep it.
 
     Worlds may take turns between any two calls.
     """
@@ -103,13 +103,13 @@ class KVCache:
         """The time position of the block that follows this past."""
         return self._frames * self._place(past_YKLNE)
 
-    def velocity(self, turn: BlockInput, x_BCFHW: Tensor, timestep: Tensor) -> Tensor:
-        return self._enter(turn).denoise[self._place(turn.past_YKLNE)](x_BCFHW, timestep)
+    def velocity(self, block: BlockInput, x_BCFHW: Tensor, timestep: Tensor) -> Tensor:
+        return self._enter(block).denoise[self._place(block.past_YKLNE)](x_BCFHW, timestep)
 
-    def remember(self, turn: BlockInput, clean_BCFHW: Tensor) -> Tensor:
-        """The past after this block. The turn's own is used up."""
-        place = self._place(turn.past_YKLNE)
-        self._enter(turn).refresh[place](clean_BCFHW)
+    def remember(self, block: BlockInput, clean_BCFHW: Tensor) -> Tensor:
+        """The past after this block. The one before it is used up."""
+        place = self._place(block.past_YKLNE)
+        self._enter(block).refresh[place](clean_BCFHW)
         if place == 2:
             for window_KLNE in self._slots_YKLNE:
                 keys, values = ([slot.detach() for slot in x.chunk(3)] for x in window_KLNE)
@@ -124,19 +124,19 @@ class KVCache:
     def _place(self, past_YKLNE: Tensor | None) -> int:
         return 0 if past_YKLNE is None else past_YKLNE.shape[2] // self._tokens
 
-    def _enter(self, turn: BlockInput) -> _Passes:
-        if self._entered is None or self._entered[0] is not turn.given:
-            self._entered, past, lent = None, turn.past_YKLNE, self._lent()
+    def _enter(self, block: BlockInput) -> _Passes:
+        if self._entered is None or self._entered[0] is not block.given:
+            self._entered, past, lent = None, block.past_YKLNE, self._lent()
             if lent is not None and lent is not past:
                 lent.set_(lent.clone())  # type: ignore[call-overload]
                 self._lent = lambda: None
             if past is not None and past is not lent:
                 self._filled(self._place(past)).copy_(past)
-            shapes = tuple(tensor.shape for tensor in _tensors(turn.given))
+            shapes = tuple(tensor.shape for tensor in _tensors(block.given))
             if shapes not in self._passes:
-                self._passes[shapes] = self._bind(turn.given)
-            self._passes[shapes].show(turn.given)
-            self._entered = turn.given, self._passes[shapes]
+                self._passes[shapes] = self._bind(block.given)
+            self._passes[shapes].show(block.given)
+            self._entered = block.given, self._passes[shapes]
         return self._entered[1]
 
 
