@@ -90,14 +90,16 @@ class Cloud:
         bridged: bool = False,
         coloured: bool = True,
         depth_tolerance: float = np.inf,
+        into: Pixels | None = None,
     ) -> Render:
         """`bridged` is for a whole picture.
 
         It fills the space behind edges with the far side's colour, and draws a surface however
         much it is enlarged. Surfaces are simplified as far as the picture does not show it and
-        their depth stays within the share `depth_tolerance`.
+        their depth stays within the share `depth_tolerance`. The colours are drawn over `into`.
         """
-        canvas = Canvas.blank(camera.width, camera.height, 3 * coloured)
+        canvas = Canvas.blank(camera.width, camera.height, 3 * coloured * (into is None))
+        canvas = canvas if into is None else canvas._replace(colour=into)
         meshes = [(p.corners_N2, p.colour_NSS3, p.inverse_NSS, *p.mesh) for p in self.patches]
         warps_N54 = warps(self.patches, pose, camera)
         order: list[int] = np.argsort(self.separations(pose), kind="stable").tolist()

@@ -35,6 +35,9 @@ Vertex = tuple[float, float, float, float, float, float, float]
 X, Y, Q, W, U, V, NEARING = range(7)
 """Screen position; old depth / new depth; new `w`; texture position; old / new distance."""
 
+Texels = NDArray[np.int64]
+"""A tile's colours with their channels 20 bits apart, so that one product weighs all three."""
+
 Slopes = tuple[float, float, float]
 """A value that is linear on the screen: at the first vertex, per column, per row."""
 
@@ -99,12 +102,12 @@ def draw_patch(
     baseline_m = np.sqrt(warp_54[4, 0] ** 2 + warp_54[4, 1] ** 2 + warp_54[4, 2] ** 2)
     guard = sight_line_rad / max(baseline_m, 1e-9)
     max_nearing = np.inf if bridge_gaps else FADE_TO
-    stack = np.empty(16, np.int64)
+    stack, texture = np.empty(16, np.int64), np.empty((TILE + 1) ** 2, np.int64)
     for tile in range(len(corners_N2)):
         x0, y0 = corners_N2[tile, 0], corners_N2[tile, 1]
         if not _in_view(warp_54, x0, y0, ranges_N2[tile, 0], ranges_N2[tile, 1], width, height):
             continue
-        w, texture = w_NSS[tile], colour_NSS3[tile]
+        w, spread = w_NSS[tile], not canvas.colour.shape[2]
         stack[0], depth = 0, 1
         while depth:
             depth -= 1
@@ -140,6 +143,9 @@ def draw_patch(
             a, b = _with_nearing(warp_54, x0, y0, a), _with_nearing(warp_54, x0, y0, b)
             c, d = _with_nearing(warp_54, x0, y0, c), _with_nearing(warp_54, x0, y0, d)
             if min(a[NEARING], b[NEARING], c[NEARING], d[NEARING]) < max_nearing:
+                if not spread:
+                    _spread(colour_NSS3[tile], texture)
+                    spread = True
                 _triangle(canvas, owner, guard, texture, a, b, c, gap)
                 _triangle(canvas, owner, guard, texture, d, c, b, gap)
 
@@ -264,7 +270,7 @@ def _triangle(
     canvas: Canvas,
     owner: int,
     guard: float,
-    texture: Pixels,
+    texture: Texels,
     a: Vertex,
     b: Vertex,
     c: Vertex,
@@ -293,6 +299,7 @@ def _triangle(
     vs = _slopes(kb, kc, a[V] * a[Q], b[V] * b[Q], c[V] * c[Q])
     nearing = _slopes(kb, kc, a[NEARING], b[NEARING], c[NEARING])
     handicap = _GAP_HANDICAP if gap else 1.0
+    clear = max(a[NEARING], b[NEARING], c[NEARING]) < FADE_FROM - 0.5 and not gap
 
     for row in range(np.uint64(top), np.uint64(bottom + 1)):
         dy = row - y0
@@ -316,6 +323,14 @@ def _triangle(
                 scale = 256 / _at(qs, dx, dy)
                 u, v = _at(us, dx, dy) * scale, _at(vs, dx, dy) * scale
                 _sample(texture, u, v, colour, row, column)
+            if clear:
+                bar_HW[row, column], w_HW[row, column] = max(w * _SAME_SURFACE, guard), w
+                clarity_HW[row, column], gap_HW[row, column], owner_HW[row, column] = (
+                    1,
+                    False,
+                    owner,
+                )
+                continue
             clarity = (FADE_TO - _at(nearing, dx, dy)) * (1 / (FADE_TO - FADE_FROM))
             trusted = clarity > 0.5 and not gap
             bar_HW[row, column] = max(w * _SAME_SURFACE, guard) if trusted else 0.9 * w * handicap
@@ -346,23 +361,30 @@ def _edge(weight: Slopes) -> tuple[float, float, float]:
 
 
 @inner
-def _sample(texture: Pixels, u: float, v: float, colour: Pixels, row: int, column: int) -> None:
+def _sample(texture: Texels, u: float, v: float, colour: Pixels, row: int, column: int) -> None:
     """Bilinear, at a position in 256ths of a texel."""
-    end = (len(texture) - 1) * 256 - 1
+    end = TILE * 256 - 1
     x, y = min(max(int(u + 0.5), 0), end), min(max(int(v + 0.5), 0), end)
-    i, j, s, t = y >> 8, x >> 8, x & 255, y & 255
-    upper = _texel(texture, i, j) * (256 - s) + _texel(texture, i, j + 1) * s
-    lower = _texel(texture, i + 1, j) * (256 - s) + _texel(texture, i + 1, j + 1) * s
-    mixed = (upper >> 4 & 0xFFF00FFF00FFF) * (256 - t) + (lower >> 4 & 0xFFF00FFF00FFF) * t
+    above, s, t = (y >> 8) * (TILE + 1) + (x >> 8), x & 255, y & 255
+    upper = _between(texture, above, s) >> 4 & 0xFFF00FFF00FFF
+    lower = _between(texture, above + TILE + 1, s) >> 4 & 0xFFF00FFF00FFF
+    mixed = (upper << 8) + (lower - upper) * t + 0x8000080000800
     for k in range(3):
-        colour[row, column, k] = (mixed + 0x8000080000800) >> (20 * k + 12)
+        colour[row, column, k] = mixed >> (20 * k + 12)
 
 
 @inner
-def _texel(texture: Pixels, i: int, j: int) -> int:
-    """Three channels 20 bits apart, so that one multiplication weighs them all."""
-    rgb = texture[np.uint64(i), np.uint64(j)]
-    return int(np.int64(rgb[0]) | np.int64(rgb[1]) << 20 | np.int64(rgb[2]) << 40)
+def _between(texture: Texels, left: int, share: int) -> int:
+    first, second = texture[np.uint64(left)], texture[np.uint64(left + 1)]
+    return int((first << 8) + (second - first) * share)
+
+
+@inner
+def _spread(colour_SS3: Pixels, texture: Texels) -> None:
+    for i in range(TILE + 1):
+        for j in range(TILE + 1):
+            r, g, b = colour_SS3[i, j, 0], colour_SS3[i, j, 1], colour_SS3[i, j, 2]
+            texture[i * (TILE + 1) + j] = np.int64(r) | np.int64(g) << 20 | np.int64(b) << 40
 
 
 @inner

@@ -8,7 +8,7 @@ import numpy as np
 
 from worldengine.arrays import Floats, Pose
 from worldengine.camera import Camera, make_pose
-from worldengine.family import Generator, ModelSpec, Rollout, StepInput, StepOutput, Work
+from worldengine.family import REVISION, Generator, ModelSpec, Rollout, StepInput, StepOutput, Work
 from worldengine.geometry.cloud import Cloud
 from worldengine.geometry.patch import Patch
 from worldengine.geometry.sliding import Barrier
@@ -43,21 +43,19 @@ class PreviewRollout(Rollout):
     def step(self, request: StepInput) -> Work[StepOutput]:
         yield from ()
         started, here, path = perf_counter(), request.poses[0], request.poses[1:]
-        scenery, centres_N3 = self._scenery_at(request.cloud, here), None
+        scenery, centres_N3 = self._scenery_at(request.cloud, here, request.revision), None
         if not self.settings.memory:
             clip = scenery.film_from(
                 Patch.cut(request.frame, request.depth, here, self.camera), path
             )
-        elif request.revision:
+        elif request.revision or self.settings.collision:
             clip = scenery.film(path)
-        elif self.settings.collision:  # its walls kept a walker in the first place
-            clip = scenery.film(path, np.inf)
         else:
             places = self._places(scenery).reaching(here[:3, 3], path[-1, :3, 3])
             entered, centres_N3 = _shown_at(path[-1], places, scenery), places.centres_N3
-            clip = entered.film(path, np.inf)
+            clip = entered.film(path)
             if entered is not scenery:
-                dissolve(scenery.film(path, np.inf).frames, clip.frames)
+                dissolve(scenery.film(path).frames, clip.frames)
         accept = partial(setattr, self, "centres_N3", centres_N3)
         return replace(clip, accept=accept, timings={"render": perf_counter() - started})
 
@@ -67,8 +65,9 @@ class PreviewRollout(Rollout):
     def close(self) -> None:
         self.scenery = None
 
-    def _scenery_at(self, cloud: Cloud, pose: Pose) -> Scenery:
-        self.scenery = self.scenery or Scenery(cloud.real(), self.camera)
+    def _scenery_at(self, cloud: Cloud, pose: Pose, revision: int = REVISION) -> Scenery:
+        if self.scenery is None or self.scenery.revision != revision:
+            self.scenery = Scenery(cloud.real(), self.camera, revision)
         if self.centres_N3 is not None:
             self.scenery = _shown_at(pose, self._places(self.scenery), self.scenery)
         return self.scenery
@@ -83,7 +82,9 @@ def _shown_at(pose: Pose, places: Places, scenery: Scenery) -> Scenery:
     centre, photo = places.find(pose[:3, 3]), scenery.real.patches[0]
     if centre is None or np.array_equal(centre, photo.pose[:3, 3]):
         return scenery
-    return Scenery(Cloud((replace(photo, pose=make_pose(centre)),)), scenery.camera)
+    return Scenery(
+        Cloud((replace(photo, pose=make_pose(centre)),)), scenery.camera, scenery.revision
+    )
 
 
 def load(spec: ModelSpec, runtime: Runtime) -> Preview:

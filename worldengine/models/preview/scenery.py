@@ -4,9 +4,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from worldengine.arrays import Depth, Mask, Pose
+from worldengine.arrays import Depth, Mask, Pixels, Pose
 from worldengine.camera import Camera
-from worldengine.family import StepOutput
+from worldengine.family import REVISION, StepOutput
 from worldengine.geometry.canvas import lay_over, soften_gaps
 from worldengine.geometry.cloud import Cloud, Render
 from worldengine.geometry.depth.base import FAR_M
@@ -16,7 +16,9 @@ from worldengine.models.preview.surround import Surround
 from worldengine.runtime.lazy import Lazy
 
 _CRACKS_SHARE = 0.01
-DEPTH_TOLERANCE = 0.02
+_DEPTH_TOLERANCE = 0.02
+_SHARPEST_MIRROR = 1280
+"""The surround of a wider frame is made as for this width, and so always fits in the cloud."""
 _SAME_SURFACE = 0.15
 _VIEWPOINT_SPACING_M = 0.5
 
@@ -24,12 +26,14 @@ _VIEWPOINT_SPACING_M = 0.5
 class Scenery:
     """Follows from a cloud's real patches alone, so it is never stored. Parts are made on use."""
 
-    def __init__(self, real: Cloud, camera: Camera) -> None:
-        self.real, self.camera = real, camera
+    def __init__(self, real: Cloud, camera: Camera, revision: int = REVISION) -> None:
+        self.real, self.camera, self.revision = real, camera, revision
+        self._tolerance = _DEPTH_TOLERANCE if revision else np.inf
 
     @cached_property
     def surround(self) -> Surround:
-        return Surround(self.real.patches[0], self.camera)
+        width = min(self.camera.width, _SHARPEST_MIRROR) if self.revision else self.camera.width
+        return Surround(self.real.patches[0], width)
 
     @cached_property
     def cloud(self) -> Cloud:
@@ -43,36 +47,36 @@ class Scenery:
                 viewpoints.append(patch.pose[:3, 3])
         return Edge(self.cloud, np.array(viewpoints))
 
-    def film(self, path: Pose, tolerance: float = DEPTH_TOLERANCE) -> StepOutput:
+    def film(self, path: Pose) -> StepOutput:
         """The scene from each pose."""
-        views = self._pictures(self.cloud, path, tolerance, travelling=False)
+        frames, last = self._pictures(self.cloud, path, travelling=False)
         return StepOutput(
-            np.stack([view.colour for view in views]),
-            depth=_depth(views[-1]),
+            frames,
+            depth=_depth(last),
             cloud=self.cloud,
-            geometry=lambda frame: self._geometry(path[frame], tolerance),
+            geometry=lambda frame: self._geometry(path[frame]),
         )
 
     def film_from(self, last_frame: Patch, path: Pose) -> StepOutput:
         """With no memory: only the last frame, in a surround that travels with the camera."""
-        views = self._pictures(Cloud((last_frame,)), path, np.inf, travelling=True)
-        return StepOutput(np.stack([view.colour for view in views]), depth=views[-1].depth)
+        frames, last = self._pictures(Cloud((last_frame,)), path, travelling=True)
+        return StepOutput(frames, depth=last.depth)
 
-    def _pictures(
-        self, cloud: Cloud, path: Pose, tolerance: float, travelling: bool
-    ) -> list[Render]:
-        views = [
-            Lazy(partial(self._picture, cloud, pose, tolerance, travelling)).start()
-            for pose in path
-        ]
-        return [view() for view in views]
+    def _pictures(self, cloud: Cloud, path: Pose, travelling: bool) -> tuple[Pixels, Render]:
+        """The frames, drawn on all cores, and the last one's render."""
+        frames = np.empty((len(path), self.camera.height, self.camera.width, 3), np.uint8)
+        draw = partial(self._picture, cloud, travelling)
+        views = [Lazy(partial(draw, *view)).start() for view in zip(path, frames, strict=True)]
+        return frames, [view() for view in views][-1]
 
-    def _picture(self, cloud: Cloud, pose: Pose, tolerance: float, travelling: bool) -> Render:
+    def _picture(self, cloud: Cloud, travelling: bool, pose: Pose, frame: Pixels) -> Render:
         """Where `cloud` shows nothing stands the surround: unless it travels, as far as the sky."""
-        render, camera = cloud.render(pose, self.camera, True, True, tolerance), self.camera
+        camera = self.camera
+        render = cloud.render(pose, camera, True, depth_tolerance=self._tolerance, into=frame)
         if cloud.is_clip:
             _blend_second_view(render, cloud, pose, camera)
-        soften_gaps(render.colour, render.canvas.gap)
+        if render.canvas.gap.any():
+            soften_gaps(render.colour, render.canvas.gap)
         rows, columns = np.divmod(np.flatnonzero(render.blank), camera.width)
         if len(rows):
             # A few cracks are not worth a second frame at full size.
@@ -85,9 +89,9 @@ class Scenery:
                 render.canvas.w[rows, columns] = backdrop.w[behind]
         return render
 
-    def _geometry(self, pose: Pose, tolerance: float) -> tuple[Depth, Mask]:
+    def _geometry(self, pose: Pose) -> tuple[Depth, Mask]:
         """The depth of a picture, and which of its pixels show what the user gave."""
-        render = self.cloud.render(pose, self.camera, True, False, tolerance)
+        render = self.cloud.render(pose, self.camera, True, False, self._tolerance)
         real = np.array([*(patch.real for patch in self.cloud.patches), False])
         return _depth(render), real[render.canvas.owner] & ~render.canvas.gap
 

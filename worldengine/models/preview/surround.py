@@ -27,10 +27,10 @@ _BLEND_RAD = 0.3
 class Surround:
     """Six views with depth that cover every direction from where the photo was taken."""
 
-    def __init__(self, photo: Patch, frame: Camera) -> None:
+    def __init__(self, photo: Patch, frame_width: int) -> None:
         self._photo = photo
         self._cameras = [
-            face_camera(max(frame.width // share, 16) // 16 * 16) for share in (2, 2, 2, 2, 4, 4)
+            face_camera(max(frame_width // share, 16) // 16 * 16) for share in (2, 2, 2, 2, 4, 4)
         ]
 
     def around(self, real: Cloud) -> Cloud:
