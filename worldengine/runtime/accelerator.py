@@ -20,7 +20,7 @@ from worldengine.runtime.context import Runtime
 from worldengine.runtime.fp8 import Fp8Linear
 from worldengine.runtime.graphs import Capture, CudaCapture, Graph
 from worldengine.runtime.probe import choose_device, missing_compiler
-from worldengine.runtime.tuning import ACTIVE, Candidates, Tuning, first_line
+from worldengine.runtime.tuning import ACTIVE, JITTERED, Candidates, Tuning, first_line
 from worldengine.settings import Options, TurboPart
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ T = TypeVar("T")
 class Accelerator:
     """One device, opened once for an engine. By default it is the reference: eager float32.
 
-    Each large model has a copy with its own `tuning`; the copies share the lock.
+    Each large model has a copy with its own `tuning`; the copies share the lock and `failed`.
     """
 
     device: torch.device
@@ -49,7 +49,16 @@ class Accelerator:
     """Whether memory is so short that models must trade speed for it."""
     setbacks: list[str] = field(default_factory=list)
     """What was given up, and why."""
+    failed: dict[tuple[str, object], str] = field(default_factory=dict)
+    """The choices of a tuning that raised an error, and why. From then on they have no effect."""
     _lock: RLock = field(default_factory=RLock)
+
+    @property
+    def tuning_in_effect(self) -> Tuning:
+        """Quantised attention replaces the chosen kernel, but not the yardstick of rounding."""
+        if QUANTISED in self.turbo and self.tuning.attention != JITTERED:
+            return self.tuning.model_copy(update={"attention": QUANTISED})
+        return self.tuning
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -67,9 +76,7 @@ class Accelerator:
     @contextmanager
     def working(self) -> Iterator[None]:
         """`running` under `tuning`, one thread at a time: compiling changes the whole process."""
-        tuning, cudnn = self.tuning, torch.backends.cudnn
-        if QUANTISED in self.turbo:
-            tuning = tuning.model_copy(update={"attention": QUANTISED})
+        tuning, cudnn = self.tuning_in_effect, torch.backends.cudnn
         with self._lock, self.running(), ExitStack() as stack:
             stack.callback(ACTIVE.reset, ACTIVE.set(tuning))
             stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
@@ -118,17 +125,15 @@ class Accelerator:
             )
 
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            if self.compiler is not None and (mode := ACTIVE.get().compilation):
+            if (mode := ACTIVE.get().compilation) and ("compilation", mode) not in self.failed:
                 try:
                     with torch._dynamo.config.patch(recompile_limit=64):
                         return in_mode(mode)(*args, **kwargs)
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # from dynamo, inductor, Triton or a missing C compiler
-                    if mode != "default":
-                        raise  # only a trial of the tuning uses a mode that has not worked yet
-                    self.compiler = None
-                    self.give_up("compilation", error)
+                    self.failed["compilation", mode] = first_line(error)
+                    self.give_up("compilation" if mode == "default" else mode, error)
             return function(*args, **kwargs)
 
         return call
@@ -139,14 +144,14 @@ class Accelerator:
 
         def call(*inputs: Tensor) -> Tensor:
             nonlocal graph
-            if self.capture is None or not ACTIVE.get().graphs:
+            if self.capture is None or not ACTIVE.get().graphs or ("graphs", True) in self.failed:
                 return function(*inputs)
             try:
                 graph = graph or Graph(function, inputs, self.capture)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                self.capture = None
+                self.failed["graphs", True] = first_line(error)
                 self.give_up("CUDA graphs", error)
             return (graph or function)(*inputs)
 
@@ -166,7 +171,11 @@ def _open(options: Options, roomy_gb: float) -> Accelerator:
     try:
         device = torch.zeros(1, device=name).add(1).device  # a build may lack this card's kernels
     except (RuntimeError, AssertionError) as error:
-        raise InvalidInput(f"The device {name!r} cannot be used: {first_line(error)}") from error
+        said = f"The device {name!r} cannot be used: {first_line(error)}"
+        if options.device or roomy_gb:
+            raise InvalidInput(said) from error
+        log.warning("Running on the CPU, since no model needs a GPU. %s", said)
+        device = torch.device("cpu")
     accelerator = Accelerator(device, turbo=options.turbo)
     if device.type == "cuda":
         equip(accelerator, options, roomy_gb)
@@ -225,6 +234,8 @@ def try_kernels(accelerator: Accelerator) -> None:
     if QUANTISED in accelerator.turbo and not (is_installed(QUANTISED) and attends(QUANTISED)):
         log.info("The turbo part %s is left out: it needs the sageattention package", QUANTISED)
         accelerator.turbo -= {QUANTISED}
+    if QUANTISED in accelerator.turbo:
+        accelerator.candidates.pop("attention", None)
     if "fp8" in accelerator.turbo:
         linear = torch.nn.Linear(128, 128).requires_grad_(False)
         expected = linear(inputs[0])

@@ -25,14 +25,19 @@ class Graph:
 
 
 class CudaCapture:
-    """Its graphs share their scratch memory: they run one at a time and keep nothing in it."""
+    """Its graphs share their scratch memory: they run one at a time and keep nothing in it.
+
+    They also end together, even those whose capture failed. When torch destroys a graph, it frees
+    the cuBLAS workspace of that graph's stream, whose address the others have recorded.
+    """
 
     def __init__(self, device: torch.device):
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, function: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         self._stream.wait_stream(torch.cuda.current_stream())
         # Entered here as well, because a failed capture does not leave its stream.
         with torch.cuda.stream(self._stream):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ def offload(module: nn.Module, device: torch.device) -> None:
         for child in module.children():
             offload(child, device)
     elif tensors:
-        module.forward = partial(_visit, module, module.forward, tensors, device)
+        module.forward = partial(_visit, module, module.forward, tensors, device, Lock())
 
 
 def _visit(
@@ -29,8 +30,10 @@ def _visit(
     forward: Callable[..., Any],
     tensors: dict[str, Tensor],
     device: torch.device,
+    lock: Lock,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    with _reparametrize_module(module, {name: x.to(device) for name, x in tensors.items()}):
+    """One thread at a time, since the module's own tensors are swapped for the device's."""
+    with lock, _reparametrize_module(module, {name: x.to(device) for name, x in tensors.items()}):
         return forward(*args, **kwargs)

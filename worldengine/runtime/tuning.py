@@ -58,6 +58,8 @@ class TuningReport(BaseModel):
 class Trial(NamedTuple):
     frames: Pixels
     seconds: float
+    failure: str | None = None
+    """Why a part of the tuning could not run, so that these frames were made without it."""
 
 
 def choose(
@@ -65,41 +67,47 @@ def choose(
 ) -> tuple[Tuning, list[str]]:
     """The fastest tuning whose frames agree with eager's, and what was rejected on the way."""
 
-    def attempt(tuning: Tuning) -> Trial:
-        # cuDNN keeps its plans for each thread, so a new one starts without the last trial's.
+    def attempt(tuning: Tuning, runs: int = 2) -> Trial:
+        """Of two runs, the first compiles, plans and captures."""
+        # cuDNN keeps the first plan that a thread makes for a shape, however it was chosen. So
+        # each trial has a new thread, and none runs on the caller's.
         with ThreadPoolExecutor(1, "tuning") as thread:
-            thread.submit(run, tuning).result()  # compiles, plans and captures
-            return thread.submit(run, tuning).result()
+            return [thread.submit(run, tuning).result() for _ in range(runs)][-1]
 
     best, rejected = Tuning(), []
-    reference, best_seconds = attempt(best)
+    reference, best_seconds, _ = attempt(best)
     # Weights differ in how much they amplify rounding. The decoder's own is a level or two.
-    limit = 3 * _distance(run(Tuning(attention=JITTERED)).frames, reference) + 2
+    limit = 3 * _distance(attempt(Tuning(attention=JITTERED), runs=1).frames, reference) + 2
     for name, values in candidates.items():
         for value in values:
             tuning = best.model_copy(update={name: value})
             try:
-                frames, seconds = attempt(tuning)
+                frames, seconds, failure = attempt(tuning)
                 if (off := _distance(frames, reference)) > limit:
                     raise ArithmeticError(
                         f"its frames are {off:.1f} levels from eager's, over {limit:.1f}"
                     )
             except Exception as error:  # a kernel or a compiler may raise anything
-                rejected.append(f"{name}={value}: {first_line(error)}")
+                failure = first_line(error)
+            if failure:
+                rejected.append(f"{name}={value}: {failure}")
                 log.warning("Running without %s", rejected[-1])
-            else:
-                if seconds < _WORTH_CHANGING * best_seconds:
-                    best, best_seconds = tuning, seconds
+            elif seconds < _WORTH_CHANGING * best_seconds:
+                best, best_seconds = tuning, seconds
             advance()
     return best, rejected
 
 
-def remembered(cache: Path, facts: object, measure: Callable[[], TuningReport]) -> TuningReport:
-    """The report kept for these facts, or else a new one."""
+def remembered(
+    cache: Path, facts: object, measure: Callable[[], tuple[TuningReport, bool]]
+) -> TuningReport:
+    """The report kept for these facts, or else a new one. `measure` says whether it will hold."""
     name = sha256(repr(facts).encode()).hexdigest()[:16]
     for report in all_remembered(cache, name):
         return report
-    report = measure()
+    report, lasting = measure()
+    if not lasting:
+        return report
     with suppress(OSError):  # a read-only cache costs time at the next start, not this one
         (cache / "tuning").mkdir(parents=True, exist_ok=True)
         (cache / "tuning" / f"{name}.json").write_text(report.model_dump_json(indent=1))

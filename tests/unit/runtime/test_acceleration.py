@@ -2,6 +2,7 @@
 
 import gc
 import os
+import weakref
 from functools import partial
 from unittest.mock import MagicMock
 
@@ -62,6 +63,22 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
         patch.setattr(torch, "cuda", MagicMock())
         CudaCapture(CPU)(lambda: collecting.append(gc.isenabled()))
     assert [*collecting, gc.isenabled()] == [True, False, True]
+
+
+def test_a_failed_capture_destroys_no_graph_while_others_may_be_replayed(monkeypatch):
+    made = weakref.WeakSet()
+
+    class CudaGraph:
+        def __init__(self):
+            made.add(self)
+
+    cuda = MagicMock(CUDAGraph=CudaGraph, graph=lambda *_: 1 / 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda)
+        capture = CudaCapture(CPU)
+        with pytest.raises(ZeroDivisionError):
+            capture(lambda: None)
+    assert len(made) == 1
 
 
 def compiled_worlds(model, backend, dtype=torch.float32, turbo=()):

@@ -81,6 +81,13 @@ def test_a_gpu_that_torch_cannot_use_never_becomes_the_cpu_in_silence(machine):
             tiny_engine(CHUNK, device=None).load()
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this GPU")
+def test_a_gpu_too_old_for_torch_does_not_stop_models_that_need_none(machine, caplog):
+    machine(Card(8 * GIB, 6, 13))
+    assert open_accelerator(Engine().runtime).device == CPU
+    assert "'cuda' cannot be used" in caplog.text
+
+
 def test_the_probe_reads_torchs_build_without_importing_it():
     code = "import sys; from worldengine.runtime.probe import torch_cuda as v; print(v())"
     said = subprocess.check_output(

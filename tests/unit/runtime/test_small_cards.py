@@ -1,5 +1,8 @@
 """Cards of 8 and 12 GB run the same function, in less memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +38,25 @@ def test_an_offloaded_network_holds_one_part_on_the_device_and_only_while_it_run
         assert network(torch.ones(1, 100, device=META)).is_meta
         assert ledger.live == 0
         assert 40_400 < ledger.peak < 2 * 40_400
+
+
+def test_threads_may_share_an_offloaded_network():
+    """The loader warms a model up with the depth network that starts `preview`'s worlds."""
+
+    class Part(torch.nn.Linear):
+        def forward(self, tell, wait_for):
+            tell.set()
+            wait_for.wait(0.2)
+            return self.weight.device
+
+    part, first_in, second_in, first_out = Part(2, 2), Event(), Event(), Event()
+    offload.offload(part, META)
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(part, first_in, second_in)
+        first.add_done_callback(lambda _: first_out.set())
+        first_in.wait()
+        second = threads.submit(part, second_in, first_out)
+    assert (first.result(), second.result(), part.weight.device) == (META, META, CPU)
 
 
 @pytest.mark.soak

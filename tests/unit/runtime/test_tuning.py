@@ -1,6 +1,7 @@
 """At its first load on a card, a model tries each way to run, and keeps the fastest that agrees."""
 
 import sys
+import threading
 import time
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
@@ -13,9 +14,10 @@ from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
 from tests.support.devices import CPU, use
 from worldengine.models.magicworld.specs import MAGICWORLD, MAGICWORLD_FAST
 from worldengine.models.magicworld.trials import advice
+from worldengine.models.wan import kv_cache
 from worldengine.runtime import attention
 from worldengine.runtime.accelerator import Accelerator, try_kernels
-from worldengine.runtime.tuning import Trial, Tuning, all_remembered, choose
+from worldengine.runtime.tuning import ACTIVE, Trial, Tuning, all_remembered, choose
 
 CAUSAL, PLAIN = "magicworld-fast", attention.KERNELS["torch"]
 
@@ -25,6 +27,7 @@ def test_the_fastest_candidate_that_agrees_is_kept():
     seconds = {"torch": 10, "slow": 12, "good": 8, "wrong": 1, "equal": 7.99, "jittered": 10}
 
     def run(tuning):
+        assert threading.current_thread() is not threading.main_thread(), "it would keep the plans"
         if tuning.compilation:
             raise RuntimeError("no kernel image\nat length")
         given = frames[::-1] if tuning.attention == "wrong" else frames + 1
@@ -71,6 +74,49 @@ def test_planted_wrong_kernels_are_caught_at_load_and_the_result_is_remembered(
     assert (calls, list(all_remembered(tmp_path))) == ([], [report])
     monkeypatch.setattr(Accelerator, "device_name", lambda _: "another card")
     assert tuned(tmp_path, {"attention": ["planted"]}).load().generator.tuning.device != "cpu"
+
+
+def test_a_wrong_slide_of_the_window_is_caught(tmp_path, monkeypatch):
+    def slide(keys, values, *rest):
+        right(keys, values, *rest)
+        if ACTIVE.get().compilation:
+            values[1].fill_(100)
+
+    right = kv_cache._slide
+    monkeypatch.setattr(kv_cache, "_slide", slide)
+    (reason,) = tuned(tmp_path, {"compilation": ["default"]}).load().generator.tuning.rejected
+    assert "its frames are" in reason
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error", "said", "kept"),
+    [
+        ("compilation", "default", OSError("disk full"), "OSError: disk full", False),
+        ("compilation", "max-autotune", RuntimeError("no kernel"), "RuntimeError: no kernel", True),
+        ("graphs", True, RuntimeError("no capture"), "RuntimeError: no capture", True),
+        ("graphs", True, torch.OutOfMemoryError(), "OutOfMemory:", False),
+    ],
+)
+def test_a_failed_candidate_is_rejected_and_not_remembered_if_the_cause_may_pass(
+    name, value, error, said, kept, tmp_path, monkeypatch
+):
+    def broken(*_, **__):
+        raise error
+
+    monkeypatch.setattr(torch, "compile", broken)
+    engine = tuned(tmp_path, {name: [value]}, compiler="inductor", capture=broken)
+    report = engine.load().generator.tuning
+    assert report.rejected[0].startswith(f"{name}={value}: {said}")
+    assert (report.choices, [*all_remembered(tmp_path)]) == (Tuning(), [report] * kept)
+
+
+def test_a_chosen_mode_that_fails_later_costs_speed_and_not_the_step(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: 1 / 0)
+    accelerator = Accelerator(CPU, compiler="inductor", tuning=Tuning(compilation="max-autotune"))
+    with accelerator.working():
+        assert [accelerator.compiled(abs)(-1) for _ in range(2)] == [1, 1]
+    (setback,) = accelerator.setbacks
+    assert setback.startswith("Running without max-autotune: ZeroDivisionError")
 
 
 def test_the_chosen_kernel_is_the_one_that_steps_use(tmp_path, monkeypatch):
@@ -134,6 +180,17 @@ def test_quantised_attention_is_used_only_under_turbo_and_joins_the_identity(mon
     world.step("w")
     assert set(calls) == {"NHD"}
     assert world.setup.identity.endswith("+ sage-attention")
+
+
+def test_under_quantised_attention_rounding_is_still_allowed_for(tmp_path, monkeypatch):
+    used, turbo = set(), frozenset({"sage-attention"})
+    library(monkeypatch, "sageattention", sageattn=lambda *inputs, **_: PLAIN(*inputs))
+    monkeypatch.setitem(attention.KERNELS, "jittered", lambda *x: used.add(1) or PLAIN(*x))
+    candidates = {"attention": ["flash"], "convolutions": ["timed"]}
+    try_kernels(Accelerator(CPU, candidates=candidates, turbo=turbo))
+    assert [*candidates] == ["convolutions"]
+    report = tuned(tmp_path, candidates, turbo=turbo).load().generator.tuning
+    assert (used, report.choices.attention) == ({1}, "sage-attention")
 
 
 @pytest.mark.parametrize(

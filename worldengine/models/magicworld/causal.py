@@ -70,7 +70,7 @@ class Caches:
 
 
 class CausalGenerator(DiffusionGenerator):
-    shapes_in_steps = 3
+    shapes_in_steps = 4  # the window first slides after the third
     uses_graphs = True
 
     def __init__(self, spec: WanSpec, networks: Networks):

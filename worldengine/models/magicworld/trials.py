@@ -12,6 +12,7 @@ import torch
 
 from worldengine.actions import Keys
 from worldengine.arrays import Pixels
+from worldengine.errors import OutOfMemory
 from worldengine.family import Generator, StepInput, finish
 from worldengine.geometry.cloud import Cloud
 from worldengine.io.scene import open_scene
@@ -33,7 +34,8 @@ class Tunable(Generator):
     spec: WanSpec
     accelerator: Accelerator
     shapes_in_steps: int
-    """How many steps it takes to meet every shape that is compiled or captured."""
+    """How many steps it takes to meet every shape that is compiled or captured, and to
+    show in the frames what each has made."""
 
     def use(self, tuning: Tuning) -> None:
         self.accelerator.tuning = tuning
@@ -48,11 +50,20 @@ class Tunable(Generator):
         self.tuning = remembered(runtime.options.cache, facts, measure)
         self.use(self.tuning.choices)
 
-    def _measure(self, candidates: Candidates, runtime: Runtime) -> TuningReport:
+    def _measure(self, candidates: Candidates, runtime: Runtime) -> tuple[TuningReport, bool]:
+        """Also whether the result is the card's own, and owes nothing to the machine's state."""
+        failed, had_room = self.accelerator.failed, True
+
         def run(tuning: Tuning) -> Trial:
+            nonlocal had_room
             self.use(tuning)
-            frames, timings = self._roll_out(Settings(steps=2), self.shapes_in_steps)
-            return Trial(np.concatenate(frames), sum(step["all"] for step in timings))
+            try:
+                frames, timings = self._roll_out(Settings(steps=2), self.shapes_in_steps)
+            except OutOfMemory:
+                had_room = False
+                raise
+            failure = next((failed[choice] for choice in tuning if choice in failed), None)
+            return Trial(np.concatenate(frames), sum(step["all"] for step in timings), failure)
 
         what, period = f"Tuning {self.spec.name} for this card", len(self.spec.step_frames)
         with reporting(runtime.progress, what, sum(map(len, candidates.values())) + 1) as advance:
@@ -64,14 +75,15 @@ class Tunable(Generator):
         seconds = {
             stage: sum(step[stage] for step in timings) for stage in ("all", "denoise", "decode")
         }
-        return TuningReport(
+        report = TuningReport(
             model=self.spec.name,
             device=self.accelerator.device_name(),
-            choices=choices,
+            choices=self.accelerator.tuning_in_effect,
             rejected=rejected,
             fps=sum(self.spec.step_frames) / seconds["all"],
             advice=advice(self.spec, seconds, "tiny-vae" in self.accelerator.turbo),
         )
+        return report, had_room and ("compilation", "default") not in failed
 
     def _roll_out(
         self, settings: Settings, steps: int
