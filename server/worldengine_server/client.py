@@ -24,6 +24,8 @@ from PIL import Image
 from worldengine.actions import ActionLike, parse_action
 from worldengine.arrays import Depth, Pixels
 from worldengine.errors import InvalidInput
+from worldengine.io.clip_files import zipped
+from worldengine.io.equirectangular import Projection
 from worldengine.io.files import appearing_whole
 from worldengine.io.photo import File, open_image, read_file
 from worldengine.io.scene import Intrinsics
@@ -77,7 +79,7 @@ class Client:
 
     def create(
         self,
-        photo: File | Pixels,
+        photo: File | Pixels | None = None,
         *,
         model: str | None = None,
         prompt: str = "",
@@ -86,16 +88,21 @@ class Client:
         depth: File | Depth | None = None,
         depth_scale: float | None = None,
         intrinsics: Intrinsics | None = None,
+        projection: Projection | None = None,
+        clip: File | None = None,
         idempotency_key: str | None = None,
         **settings: Any,
     ) -> "Session":
-        """Start from a photo. Further keywords are the fields of `Settings`."""
+        """Start from a photo or a posed `clip`. Further keywords are the fields of `Settings`."""
         if intrinsics is not None and not isinstance(intrinsics, str):
             intrinsics = ",".join(map(str, intrinsics))
         fields: dict[str, Any] = {"model": model, "prompt": prompt, "intrinsics": intrinsics}
         fields |= {"size": size and size_text(size), "fps": fps, "depth_scale": depth_scale}
         fields |= validated(Settings, settings).model_dump(exclude_unset=True)
-        files = {"image": _photo_bytes(photo)}
+        fields["projection"] = projection
+        files = {} if photo is None else {"image": _photo_bytes(photo)}
+        if clip is not None:
+            files["clip"] = zipped(clip)
         if depth is not None:
             files["depth"] = _depth_bytes(depth)
         form = {name: value for name, value in fields.items() if value is not None}

@@ -180,3 +180,19 @@ def test_with_collision_the_view_stops_short_of_a_wall(server, visit, tmp_path):
 
     assert 0.5 < committed(server, visitor)[2, 3] < 1.1
     visitor.wait_to_see(head_frame(server, session))
+
+
+def test_at_the_worlds_edge_the_view_is_held_back_and_can_leave(server, visit, tmp_path):
+    np.save(tmp_path / "wall.npy", np.full((480, 832), 1.5, np.float32))
+    session = server.create(SAMPLES["street"].image, (tmp_path / "wall.npy").read_bytes())
+    visitor = visit(f"{server.url}/#session={session}")
+    visitor.wait_for_picture()
+
+    with visitor.holding("w"):
+        visitor.until(lambda: committed(server, visitor)[2, 3] > 1.1, "the edge")
+    visitor.rest()
+    assert committed(server, visitor)[2, 3] < 1.2
+    visitor.wait_to_see(head_frame(server, session))
+
+    with visitor.holding("s"):
+        visitor.until(lambda: committed(server, visitor)[2, 3] < 0.8, "the way back")

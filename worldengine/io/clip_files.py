@@ -63,7 +63,7 @@ class ClipFiles:
         if not found:
             raise InvalidInput(f"The clip has no {' or '.join(INDEXES)}.")
         self._folder, name = posixpath.split(min(found, key=lambda path: path.count("/")))
-        text = self.read(name, "clip's index")
+        self.index, text = name, self.read(name, "clip's index")
         if len(text) > _MAX_INDEX_BYTES:
             raise TooLarge(f"{name} is over {_MAX_INDEX_BYTES // 10**6} MB. Give fewer frames.")
         try:
@@ -86,6 +86,18 @@ class ClipFiles:
             raise InvalidInput(f"The clip's zip has no {path[:200]}, which its index names.")
         with decoding("clip's zip", ""), self._root.open(path) as file:
             return read_file(file, what)
+
+
+def zipped(source: File) -> bytes:
+    """A clip for uploading. Of a folder, only the index and the files that it names are taken."""
+    if not isinstance(source, str | PathLike):
+        return source if isinstance(source, bytes) else source.read()
+    files, buffer = ClipFiles(source), io.BytesIO()
+    named = {name for f in files.frames for name in (f.image, f.depth, f.mask) if name}
+    with ZipFile(buffer, "w") as archive:
+        for name in sorted({posixpath.normpath(name) for name in (files.index, *named)}):
+            archive.writestr(name, files.read(name, "clip's file"))
+    return buffer.getvalue()
 
 
 def _open_zip(source: File) -> ZipFile:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -55,6 +55,11 @@ def explore(
     intrinsics: Annotated[
         str | None, Option(help="fx,fy,cx,cy in the photo's pixels, or ignore-exif.")
     ] = None,
+    projection: Annotated[
+        Literal["perspective", "equirectangular"] | None,
+        Option(help="equirectangular for a 360° photo. Default: what its tags say."),
+    ] = None,
+    clip: Annotated[Path | None, Option(help="A posed clip, in place of a photo.")] = None,
     prompt: Annotated[str, Option(help="What the scene shows.")] = "",
     seed: int = 0,
     setting: Annotated[
@@ -109,6 +114,8 @@ def explore(
         depth=depth,
         depth_scale=depth_scale,
         intrinsics=intrinsics,
+        projection=projection,
+        clip=clip,
         **dict(settings),
     ) as world:
         steps = _steps(world, actions)

@@ -14,6 +14,7 @@ from tests.support.viewers import watch
 from worldengine.camera import Camera, make_pose
 from worldengine.io.posed import PosedClip
 from worldengine.io.video import encode_png
+from worldengine_server.client import Client
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
 
@@ -50,6 +51,12 @@ def test_a_zip_of_a_clip_starts_a_session(server, clip):
     assert colours_ahead_and_behind(server, started(server, {"clip": clip})) == [RED, BLUE]
     refused = server.http.post("/sessions", files={"clip": clip[:200]})
     assert problem(refused) == (422, "invalid_input")
+
+
+def test_the_client_sends_a_clips_folder(server, clip, tmp_path):
+    with Client(server.url) as client:
+        session = client.create(clip=tmp_path / "clip").id
+    assert colours_ahead_and_behind(server, session) == [RED, BLUE]
 
 
 def test_a_panorama_starts_a_session(server):
