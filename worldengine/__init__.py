@@ -4,24 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from worldengine.actions import Keyframes, Keys, Move, Poses, Shot
-    from worldengine.engine import Engine
-    from worldengine.errors import WorldEngineError
-    from worldengine.io.trajectory import read_trajectory
-    from worldengine.world import Step, World
-
-__all__ = [
-    "Engine",
-    "Keyframes",
-    "Keys",
-    "Move",
-    "Poses",
-    "Shot",
-    "Step",
-    "World",
-    "WorldEngineError",
-    "read_trajectory",
-]
+    from worldengine.actions import Keyframes as Keyframes
+    from worldengine.actions import Keys as Keys
+    from worldengine.actions import Move as Move
+    from worldengine.actions import Poses as Poses
+    from worldengine.actions import Shot as Shot
+    from worldengine.engine import Engine as Engine
+    from worldengine.errors import WorldEngineError as WorldEngineError
+    from worldengine.io.trajectory import read_trajectory as read_trajectory
+    from worldengine.world import Step as Step
+    from worldengine.world import World as World
 
 _HOMES = {
     "Engine": "engine",
@@ -35,6 +27,7 @@ _HOMES = {
     "WorldEngineError": "errors",
     "read_trajectory": "io.trajectory",
 }
+__all__ = [*_HOMES]
 
 
 def __getattr__(name: str) -> Any:

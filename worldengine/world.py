@@ -269,12 +269,8 @@ class World:
 
         write_zip(Path(path), files())
 
-    def inspect(self) -> Inspection:
-        """The last step's guide (else the cloud from here) and the history frames it retrieved."""
-        return self.lazy_inspection()()
-
     def lazy_inspection(self) -> Lazy[Inspection]:
-        """`inspect` as of now, for another thread to finish."""
+        """The last step's guide (else the cloud from here) and history, for any thread to read."""
         state, camera, guide, history = self.state, self.setup.camera, self._guide, self._history
         if guide is not None:
             return Lazy(lambda: (guide, history))

@@ -107,7 +107,7 @@ def test_a_restored_world_goes_on_as_the_original(folder):
         world.step(TURN)
     restored = engine(folder, size=SIZE).restore(world.snapshot())
     assert np.array_equal(restored.step(TURN).frames, world.step(TURN).frames)
-    assert len(restored.inspect()[1]) == 2
+    assert len(restored.lazy_inspection()()[1]) == 2
 
 
 @pytest.mark.parametrize(

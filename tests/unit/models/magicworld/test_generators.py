@@ -118,7 +118,7 @@ def test_a_chunk_world_resumes_exactly(engine, settings):
     world.step("d", "rain")
     resumed = tiny_engine(CHUNK).restore(world.snapshot())
     assert np.array_equal(resumed.step("a").frames, world.step("a").frames)
-    assert len(world.inspect()[1]) == 3
+    assert len(world.lazy_inspection()()[1]) == 3
 
 
 @both
@@ -212,7 +212,7 @@ def test_with_memory_history_comes_from_where_the_step_looks(engine):
     world.step({"turn": (60, 0)})
     opening = History.restore(under("rollout", world.snapshot())).entries[0]
     world.step({"turn": (-180, 0)})
-    np.testing.assert_array_equal(world.inspect()[1], opening.thumbnails[:3])
+    np.testing.assert_array_equal(world.lazy_inspection()()[1], opening.thumbnails[:3])
 
 
 def test_with_memory_the_guide_shows_the_photo_again(engine):
@@ -221,7 +221,7 @@ def test_with_memory_the_guide_shows_the_photo_again(engine):
         photo = world.frame
         world.step({"turn": (150, 0)})
         world.step({"turn": (-150, 0)})
-        return np.abs(world.inspect()[0].astype(int) - photo).mean()
+        return np.abs(world.lazy_inspection()()[0].astype(int) - photo).mean()
 
     assert guide_on_return(True) < 3
     assert guide_on_return(False) > 20
