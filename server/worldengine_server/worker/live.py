@@ -15,7 +15,7 @@ CONTROL_STALE_S = 1.0
 LIVE_ACT_S = 4
 
 
-class LiveWalk:
+class ControlFollower:
     """Turns a session's newest control into steps, and groups one unbroken movement into an act."""
 
     def __init__(self) -> None:

@@ -122,7 +122,7 @@ class Worker:
                 if wakeup == b"":
                     self._balance_due = 0
                 elif (session := self._sessions.get(session_id)) and control:
-                    session.walk.receive(control)
+                    session.follower.receive(control)
                 elif session:
                     session.stale = True
 

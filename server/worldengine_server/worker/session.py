@@ -26,7 +26,7 @@ from worldengine_server.state.records import (
 )
 from worldengine_server.worker.commit import Claim, Committer, Result, Superseded
 from worldengine_server.worker.failures import CrashCounter, explain
-from worldengine_server.worker.live import CONTROL_STALE_S, LiveWalk
+from worldengine_server.worker.live import CONTROL_STALE_S, ControlFollower
 from worldengine_server.worker.models import Models
 from worldengine_server.worker.runner import ModelRunner, RecentSteps
 from worldengine_server.worker.scheduler import live_lead
@@ -49,7 +49,7 @@ class ActiveSession:
         self.committer = Committer(claim, models, notify)
         self.runner = ModelRunner(self.committer, models, recent)
         self.crashes = CrashCounter(claim)
-        self.walk = LiveWalk()
+        self.follower = ControlFollower()
         self.stale = True
         """Whether the store has changed since it was last read."""
         self.live = False
@@ -74,14 +74,15 @@ class ActiveSession:
     @property
     def control(self) -> ControlRecord | None:
         head = self.committer.head
-        return self.walk.control(self._db.now(), head.epoch) if head and self.live else None
+        return self.follower.control(self._db.now(), head.epoch) if head and self.live else None
 
     def update(self) -> None:
         """Take in finished writes, report a failure once none is left, and reread the store."""
         while failure := self.committer.collect():
             self._abort(*failure)
         if self._failure and not self.committer.pending:
-            failure, self._failure, self.stale, self.walk = self._failure, None, True, LiveWalk()
+            failure, self._failure = self._failure, None
+            self.stale, self.follower = True, ControlFollower()
             self._report(*failure)
         if not self.working:
             self.crashes.take_back()
@@ -102,7 +103,7 @@ class ActiveSession:
             return self._paused_until if job else inf
         seconds = self._spec.frames_in(last.number + 1) / self._spec.fps
         lead = live_lead(seconds, seconds * self._models.offers[self.model].pace, contended)
-        return max(self._paused_until, self.walk.plays_until - lead)
+        return max(self._paused_until, self.follower.plays_until - lead)
 
     def plan(self) -> None:
         """Unless the runner has work, give it the next for the first job or the live control."""
@@ -141,7 +142,8 @@ class ActiveSession:
         if self.runner.at != last.id:
             return self.runner.rebuild(last)
         if job is None:
-            return self.walk.step(self.runner, last, control) if (control := self.control) else None
+            control = self.control
+            return self.follower.step(self.runner, last, control) if control else None
         act = last.act if last.act and last.act.id == job.id else self._begin(job, last)
         if act not in self._actions:
             self._actions = {act: self._split(job, act, last)}
@@ -170,7 +172,7 @@ class ActiveSession:
         if not self.committer.pending:
             self.committer.head, self.committer.last = head, head and head.step
         self.live = bool(lease and lease.reserved(self._db.now()))
-        self.walk.receive(control)
+        self.follower.receive(control)
         self.runner.inspected_until = inspected or 0
         # Pictures and exports go first, or a long act would hold them up for minutes.
         waiting = (job for job in queued.values() if not self.committer.ends(job))
