@@ -40,7 +40,7 @@ def per_live_second(redis, server, session, seconds=3):
             time.sleep(1 / CONTROLS_PER_S)
 
     with watch(server, session) as viewer:
-        with viewer.steering():
+        with viewer.steering((1, 0, 0)):
             viewer.wait_for("step")
         commands, elapsed = commands_during(redis, walk)
         assert viewer.of("step")[-1]["control"] > CONTROLS_PER_S
