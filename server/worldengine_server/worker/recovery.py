@@ -1,5 +1,6 @@
 """Making the damaged parts of the first snapshot anew, from the photo."""
 
+import json
 from contextlib import suppress
 from dataclasses import replace
 
@@ -30,6 +31,9 @@ def completed(
             world.setup, depth_source=setup.depth_source, intrinsics_source=setup.intrinsics_source
         )
         fresh = world.snapshot()
+    if setup.estimator:  # the new world has taken today's
+        header = json.loads(fresh["world"]) | {"estimator": setup.estimator}
+        fresh["world"] = json.dumps(header).encode()
     # A patch's colours and depths fit together only if both are what they were.
     cloud = {part: file for part, file in point.missing.items() if part.startswith("cloud/")}
     if lost := {part for part, file in cloud.items() if not is_whole(file, fresh.get(part, b""))}:

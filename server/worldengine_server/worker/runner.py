@@ -113,9 +113,8 @@ class ModelRunner:
         )
         self.at, timings = new_id(), {"start": perf_counter() - started}
         camera, settings = world.setup.camera, world.setup.settings
-        setup = SetupRecord(
-            camera, settings, world.setup.depth_source, self.at, world.setup.identity
-        )
+        needs = world.setup.identity, world.estimator.name
+        setup = SetupRecord(camera, settings, world.setup.depth_source, self.at, *needs)
         setup = replace(setup, intrinsics_source=world.setup.intrinsics_source)
         photo = replace(world.still(), timings=timings)
         return replace(self._draft(None, None, photo), setup=setup)

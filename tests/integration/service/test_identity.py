@@ -38,7 +38,8 @@ def test_a_world_goes_only_to_its_own_identity_and_is_not_lost_without_it(tmp_pa
         db = Database.open(pool.redis.url, str(server.data))
         session = server.create(seed=5)
         last = server.act(session, keys="w", seconds=1.5, prompt="dusk")
-        exact = server.frame(session)
+        exact, setup = server.frame(session), db.get(HEADS, session).setup
+        assert (setup.identity, setup.estimator) == ("puppet", "layout")
         pool.worker(**TURBO)
         server.wait_workers(2)
 
