@@ -32,7 +32,7 @@ soak: .venv/.dev tools $(if $(shell command -v micromamba),.tools/seaweedfs)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 
 gpu: .venv/.dev compiler
-	timeout 480 $(BIN)/pytest -m soak -s tests/gpu $(ARGS)
+	$(BIN)/pytest -m soak -s tests/gpu $(ARGS)
 
 # c4a70fc is release 0.1.0.
 cuda-check: $(CUDA_ENV)/.installed

@@ -155,11 +155,7 @@ class Engine:
     def settings(self, model: str | None = None, **given: Any) -> Settings:
         """A new world's settings: those given, else the operator's defaults, else the model's."""
         spec, chosen = self.spec(model), validated(Settings, given)
-        defaults = {
-            default.name: default.value
-            for default in self.runtime.options.default
-            if default.model in (None, spec.name) and default.name in spec.settings
-        }
+        defaults = self.runtime.options.defaults_for(spec.name, spec.settings)
         return Settings(**{"memory": spec.memory} | defaults | chosen.model_dump(exclude_none=True))
 
     def download(self) -> dict[Files, Path]:

@@ -1,7 +1,7 @@
 """What can be chosen: `Settings` for one world, `Options` for the process that runs worlds."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -129,6 +129,11 @@ class Options(Frozen):
         if parallel not in GROUP_SIZES:
             raise ValueError("Counts that work: 1, 2, 4, 8.")
         return parallel
+
+    def defaults_for(self, model: str, acting: Collection[str]) -> dict[str, Any]:
+        """The operator's values for a model on which these settings act."""
+        applying = (d for d in self.default if d.model in (None, model) and d.name in acting)
+        return {default.name: default.value for default in applying}
 
     @field_validator("size", mode="before")
     @classmethod

@@ -17,7 +17,7 @@ import pytest
 from benchmarks.parallel import count_member
 from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
 from tests.support.devices import Stander
-from tests.support.groups import fail_on, followers_of, gone
+from tests.support.groups import fail_on, followers_of, gone, note_thread
 from tests.support.redis import wait_until
 from tests.support.servers import ROOT
 from worldengine.errors import GroupLost, InvalidInput
@@ -108,6 +108,19 @@ def test_threads_may_share_a_group(group):
     with ThreadPoolExecutor(2) as threads:
         for model, frames in zip(KEYS, list(threads.map(walk, KEYS)), strict=True):
             assert np.array_equal(frames, walk(model))
+
+
+def test_followers_change_threads_with_the_leader(group, tmp_path):
+    """Or a trial of cuDNN's timed search would find their plans made already."""
+    members = open_group(group.runtime)
+    members.run(note_thread, tmp_path)
+    with ThreadPoolExecutor(1) as trial:
+        for _ in range(2):
+            trial.submit(members.run, note_thread, tmp_path).result()
+    members.run(note_thread, tmp_path)
+    noted = [path.read_text().split() for path in tmp_path.iterdir()]
+    assert len(noted) == members.communicator.size
+    assert all(a == d != b == c for a, b, c, d in noted)
 
 
 def test_a_failure_of_all_members_is_an_ordinary_error(group):

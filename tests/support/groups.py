@@ -1,4 +1,7 @@
-"""For tests of groups: their processes, and a call that fails on some members."""
+"""For tests of groups: their processes, and calls for their members to make."""
+
+import os
+import threading
 
 import psutil
 import torch
@@ -25,3 +28,8 @@ def fail_on(runtime, ranks):
     if members.rank in ranks:
         raise InvalidInput("Failing as planned.")
     members.gather(torch.ones(1), [1] * members.size, 0)
+
+
+def note_thread(folder):
+    with (folder / str(os.getpid())).open("a") as file:
+        print(threading.get_native_id(), file=file)

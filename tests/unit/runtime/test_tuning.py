@@ -13,7 +13,7 @@ import torch
 from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
 from tests.support.devices import CPU, use
 from worldengine.models.magicworld.specs import MAGICWORLD, MAGICWORLD_FAST
-from worldengine.models.magicworld.trials import advice
+from worldengine.models.magicworld.trials import Tunable, advice
 from worldengine.models.wan import kv_cache
 from worldengine.runtime import attention
 from worldengine.runtime.accelerator import Accelerator, try_kernels
@@ -133,6 +133,24 @@ def test_the_chosen_kernel_is_the_one_that_steps_use(tmp_path, monkeypatch):
     used.clear()
     tiny_world(engine).step("w")
     assert set(used) == {"quick"}
+
+
+def test_the_rate_is_measured_at_the_operators_defaults(tmp_path, monkeypatch):
+    asked = []
+
+    def roll_out(_, settings, steps):
+        asked.append((settings.steps, settings.guidance))
+        frames = np.zeros((1, 1, 1, 3), np.uint8)
+        return [frames], [{"all": 2.5, "denoise": 2.4, "decode": 0}] * steps
+
+    monkeypatch.setattr(Tunable, "_roll_out", roll_out)
+    engine = tiny_engine("magicworld", cache=tmp_path, default=["steps=4", "guidance=1"])
+    generator = engine.load().generator
+    generator.tune({}, engine.runtime)
+    assert (set(asked[:-1]), asked[-1]) == ({(2, 1)}, (4, 1))
+    assert generator.tuning.advice.endswith("steps=3.")
+    generator.tune({}, tiny_engine("magicworld", cache=tmp_path).runtime)
+    assert asked[-1] == (None, None)
 
 
 @pytest.mark.soak

@@ -45,20 +45,24 @@ class Tunable(Generator):
         device = self.accelerator
         versions = torch.__version__, torch.backends.cudnn.version(), version("worldengine-server")
         setup = self.spec.loader, self.identity, device.small, runtime.options.parallel
-        facts = device.device_name(), versions, setup, candidates
-        measure = partial(self._measure, candidates, runtime)
+        defaults = runtime.options.defaults_for(self.spec.name, self.spec.settings)
+        facts = device.device_name(), versions, setup, candidates, defaults
+        measure = partial(self._measure, candidates, Settings(**defaults), runtime)
         self.tuning = remembered(runtime.options.cache, facts, measure)
         self.use(self.tuning.choices)
 
-    def _measure(self, candidates: Candidates, runtime: Runtime) -> tuple[TuningReport, bool]:
+    def _measure(
+        self, candidates: Candidates, usual: Settings, runtime: Runtime
+    ) -> tuple[TuningReport, bool]:
         """Also whether the result is the card's own, and owes nothing to the machine's state."""
         failed, had_room = self.accelerator.failed, True
+        brief = usual.model_copy(update={"steps": 2})
 
         def run(tuning: Tuning) -> Trial:
             nonlocal had_room
             self.use(tuning)
             try:
-                frames, timings = self._roll_out(Settings(steps=2), self.shapes_in_steps)
+                frames, timings = self._roll_out(brief, self.shapes_in_steps)
             except OutOfMemory:
                 had_room = False
                 raise
@@ -70,7 +74,7 @@ class Tunable(Generator):
             choices, rejected = choose(candidates, run, advance)
             self.use(choices)
             run(choices)  # on this thread, cuDNN has yet to plan
-            _, (_, *timings) = self._roll_out(Settings(), 1 + period)  # the first has no history
+            _, (_, *timings) = self._roll_out(usual, 1 + period)  # the first has no history
             advance()
         seconds = {
             stage: sum(step[stage] for step in timings) for stage in ("all", "denoise", "decode")
@@ -81,7 +85,7 @@ class Tunable(Generator):
             choices=self.accelerator.tuning_in_effect,
             rejected=rejected,
             fps=sum(self.spec.step_frames) / seconds["all"],
-            advice=advice(self.spec, seconds, "tiny-vae" in self.accelerator.turbo),
+            advice=advice(self.spec, seconds, "tiny-vae" in self.accelerator.turbo, usual.steps),
         )
         return report, had_room and ("compilation", "default") not in failed
 
@@ -106,7 +110,9 @@ class Tunable(Generator):
         return frames, timings
 
 
-def advice(spec: WanSpec, seconds: Mapping[str, float], has_tiny_vae: bool) -> str | None:
+def advice(
+    spec: WanSpec, seconds: Mapping[str, float], has_tiny_vae: bool, steps: int | None = None
+) -> str | None:
     """The mildest settings under which these measured stages would keep up with playback."""
     late_s = seconds["all"] - sum(spec.step_frames) / spec.fps
     if late_s <= 0:
@@ -115,7 +121,7 @@ def advice(spec: WanSpec, seconds: Mapping[str, float], has_tiny_vae: bool) -> s
     if not has_tiny_vae:
         changes.append("--turbo tiny-vae")
         late_s -= seconds["decode"] * (1 - _TINY_VAE_SHARE)
-    usual = spec.config.iterations
+    usual = steps or spec.config.iterations
     iterations = min(usual, math.floor(usual * (1 - late_s / seconds["denoise"])))
     if iterations < usual / 2:
         return "No setting that keeps half the iterations reaches real time here; see --parallel."

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from threading import get_native_id
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -111,7 +112,8 @@ class Group:
         keyed = tuple(a.key if isinstance(a, Shared) else a for a in arguments)
         with self._accelerator.working():
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
-            return self._followers.ask(pickle.dumps(Request(function, keyed, dropped, **how)))
+            request = Request(function, keyed, dropped, get_native_id(), **how)
+            return self._followers.ask(pickle.dumps(request))
 
     def _heard(self, reply: Reply | None) -> None:
         if reply and reply.error:

@@ -3,6 +3,8 @@
 import logging
 import pickle
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from threading import Thread
 from typing import Any, NamedTuple
 
@@ -29,6 +31,8 @@ class Request(NamedTuple):
     arguments: tuple[Any, ...]
     dropped: list[Key]
     """What the leader no longer refers to."""
+    thread: int
+    """The leader's. A follower has one for each, since cuDNN keeps its plans by thread."""
     keep: Key | None = None
     background: bool = False
     """Later requests need not wait for this one, which must exchange nothing."""
@@ -46,6 +50,7 @@ class Member:
         self.rank = rank
         self.communicator = Communicator()
         self._kept: dict[Key, Any] = {MEMBER: self}
+        self._thread_like = lru_cache(16)(lambda _: ThreadPoolExecutor(1))
 
     def open(self, options: Options, needs: GpuNeeds, first: torch.device) -> Runtime:
         """A follower's runtime, on the device that is `rank` places after the leader's."""
@@ -87,4 +92,4 @@ class Member:
         if request.background:
             Thread(target=call, daemon=True).start()
         else:
-            call()
+            self._thread_like(request.thread).submit(call).result()
