@@ -85,7 +85,9 @@ def benchmark(name, model, **plan):
 @pytest.mark.parametrize(("model", "seconds"), [("magicworld-fast", 60), ("magicworld", 15)])
 def test_full_size_agrees_with_eager(model, seconds):
     rows = benchmark(model, model, seconds=seconds, compare=True)
-    assert not any(note.startswith("Running without") for note in rows["default"].notes)
+    notes = " ".join(rows["default"].notes)
+    assert "Running without" not in notes
+    assert ". Not " not in notes, "the tuning rejected a candidate"
     assert rows["eager"].psnr_db > BFLOAT16_DB
 
 
