@@ -313,7 +313,7 @@ def _requester(owner: str, retry_key: str | None, *request: str | bytes) -> Requ
 
 def _scene(form: NewSession, size: SizeChoice, memory: float) -> bytes:
     scene = open_input(
-        _sent(form.image) if form.clip else form.image and form.image.file,
+        form.image.file if form.image and not form.clip else _sent(form.image),
         size,
         depth=_sent(form.depth),
         depth_scale=form.depth_scale,
