@@ -3,10 +3,11 @@
 import json
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -33,8 +34,8 @@ from worldengine.geometry.depth.sources import depth_files, open_depth_source, s
 from worldengine.io.equirectangular import Projection
 from worldengine.io.first_cloud import first_cloud
 from worldengine.io.inputs import open_input
-from worldengine.io.photo import File
-from worldengine.io.scene import Intrinsics, Scene, Source, open_scene
+from worldengine.io.photo import File, Source
+from worldengine.io.scene import Intrinsics, Scene, open_scene
 from worldengine.io.sizes import SizeLike, choose_fps, choose_size, fitted
 from worldengine.runtime.context import OnLoss, Progress, Runtime
 from worldengine.runtime.files import Files
@@ -106,7 +107,7 @@ class LoadedModel:
                 advance()
 
 
-class Engine:
+class Engine(AbstractContextManager["Engine"]):
     """`Engine("preview")`. Keywords are the fields of `settings.Options`.
 
     The first model is the default. Each loads on first use, or when `load` is called, which
@@ -138,9 +139,6 @@ class Engine:
     def close(self) -> None:
         """End the processes of the engine's group, if it has one."""
         self.runtime.closing.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from os import PathLike
@@ -135,7 +136,7 @@ class WorldState:
         return cls(header["number"], header["prompt"], pose, frame, depth, scale, cloud, keyframe)
 
 
-class World:
+class World(AbstractContextManager["World"]):
     """Made by `Engine.start` or `Engine.restore`. A failed step leaves it as it was.
 
     A step returns with its frames. Their depth in metres and their fusion into the cloud follow
@@ -300,9 +301,6 @@ class World:
     def close(self) -> None:
         """Give the GPU slot back."""
         self._rollout.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -8,12 +8,12 @@ with Client("http://localhost:8000") as client, client.create("photo.jpg") as se
 import io
 import time
 import warnings
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from itertools import count
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import quote
 from uuid import uuid4
 
@@ -51,7 +51,7 @@ _TIMEOUT = httpx.Timeout(120, connect=5)
 _PAGE = 100
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """Safe to share between threads.
 
     A call that is refused for now, or gets no answer, is repeated for up to `patience_s`.
@@ -133,9 +133,6 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -177,7 +174,7 @@ class PendingAct:
 
 
 @dataclass(frozen=True)
-class Session:
+class Session(AbstractContextManager["Session"]):
     """One world on the server. Leaving its `with` block deletes it."""
 
     client: Client
@@ -270,9 +267,6 @@ class Session:
         """Remove the session and its data, if it is still there."""
         with suppress(NotFound):
             self.client._send("DELETE", self._url())
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.delete()

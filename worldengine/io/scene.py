@@ -17,8 +17,6 @@ from worldengine.io.depth_map import open_depth
 from worldengine.io.photo import Size, Source, centre_crop, open_photo
 from worldengine.snapshot import FORMAT, pack, under, unpack
 
-__all__ = ["Intrinsics", "Scene", "Source", "open_scene"]
-
 Intrinsics = str | Sequence[float]
 """`fx, fy, cx, cy` in pixels of the upright photo: four numbers, or text with commas.
 
