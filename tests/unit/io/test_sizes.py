@@ -4,14 +4,17 @@ import io
 
 import numpy as np
 import pytest
+import torch
 from PIL import ExifTags, Image
 
 from tests.support.checkpoints import SIZE, tiny_engine, tiny_world
+from tests.support.devices import TapeCapture, use
 from worldengine import Engine
 from worldengine.errors import InvalidInput
 from worldengine.io.sizes import choose_fps, choose_size, fitted
 from worldengine.models.magicworld.specs import MAGICWORLD
 from worldengine.models.preview.specs import PREVIEW
+from worldengine.runtime.accelerator import Accelerator
 
 
 @pytest.mark.parametrize(
@@ -69,3 +72,14 @@ def test_an_upright_world_beside_a_wide_one_has_the_frames_of_an_upright_engine(
         assert np.array_equal(upright.step(key).frames, alone.step(key).frames)
     assert engine.restore(upright.snapshot()).frame.shape == (*SIZE, 3)
     assert upright.setup.identity == wide.setup.identity
+
+
+def test_an_upright_world_adds_one_set_of_graphs_and_no_more():
+    def frames(engine):
+        worlds = [tiny_world(engine, size=size) for size in (SIZE[::-1], SIZE, SIZE[::-1])]
+        return [world.step(key).frames.tobytes() for key in "wda" for world in worlds]
+
+    capture = TapeCapture()
+    graphed = use(tiny_engine("magicworld-fast"), Accelerator(torch.device("cpu"), capture=capture))
+    assert frames(graphed) == frames(tiny_engine("magicworld-fast"))
+    assert capture.captures == 12
