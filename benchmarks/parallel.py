@@ -1,22 +1,24 @@
 """What a group gains. Needs no GPU.
 
 python -m benchmarks.parallel counted    # each member's share at full size, on the meta device
-python -m benchmarks.parallel measured   # `bench --parallel 2` on a mid-sized seeded model
+python -m benchmarks.parallel measured   # two one-thread members against one, on a mid-sized model
 """
 
 import os
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import perf_counter
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import torch
 
-from tests.support.checkpoints import tiny_engine, tiny_weights
+from tests.support.checkpoints import frames_of, tiny_engine, tiny_world
 from tests.support.devices import META, Ledger, Stander, use
+from tests.support.groups import followers_of
 from worldengine import Engine
 from worldengine.models.magicworld import seeded
 from worldengine.models.magicworld.chunk import ChunkGenerator
@@ -88,16 +90,27 @@ def counted(folder):
 
 def measured(folder):
     """The encoders and the VAE are the tests' tiny ones."""
+    torch.set_num_threads(1)
     tiny = tiny_engine("magicworld").load().generator.dit.config
     torch.manual_seed(0)
     dit = DiT(replace(tiny, dim=512, ffn_dim=2048, num_heads=8, num_layers=14))
-    save_dit(dit, Path(folder, "mid"), {"model": "magicworld"})
-    options = (
-        "--parallel 2 --device cpu --size 64x96 --depth-model layout --seconds 0 --no-baseline"
-    )
-    command = [sys.executable, "-m", "worldengine_server", "bench", *options.split()]
-    command += [f"--model={folder}/mid", f"--weights={tiny_weights()}", f"--cache={folder}"]
-    subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+    save_dit(dit, model := Path(folder, "mid"), {"model": "magicworld"})
+    seconds = {}
+    for size in (2, 1):
+        with tiny_engine(model, size=(64, 96), parallel=size, cache=folder) as engine:
+            tiny_world(engine).step("w")
+            world = tiny_world(engine, steps=20)
+            members = [psutil.Process(), *followers_of(os.getpid())]
+            before = clocks(members)
+            frames_of(world, "ww")
+            wall, *busy = (clocks(members) - before) / 2
+        seconds[size] = np.array([wall, max(busy)])
+        print(f"{size}: {wall:.2f} s a step, {max(busy):.2f} s of the busiest member's CPU time")
+    print("gain: {:.2f} by the clock, {:.2f} by CPU time".format(*seconds[1] / seconds[2]))
+
+
+def clocks(processes):
+    return np.array([perf_counter(), *(sum(process.cpu_times()[:2]) for process in processes)])
 
 
 if __name__ == "__main__":
