@@ -43,7 +43,7 @@ def try_usual_network(runtime: Runtime) -> None:
     try:
         fetch(NETWORKS[_USUAL], runtime)
     except ModelUnavailable as error:
-        log.warning("There is no depth network, so depth is a guess (relief). %s", error)
+        log.warning("There is no depth network, so missing depth is a guess (relief). %s", error)
     else:
         _open(_USUAL, runtime)
 
