@@ -54,3 +54,8 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
         '<img src="gone.png">\n\n```\n# edge\n[code](code.md)\n```\n'
     )
     assert broken_links(page) == [("page.md", "edge"), ("gone.md", ""), ("gone.png", "")]
+
+
+def test_the_readme_lists_every_page():
+    listed = {file for file, _ in links(ROOT / "README.md")}
+    assert {page.resolve() for page in ROOT.glob("docs/*.md")} - listed == set()
