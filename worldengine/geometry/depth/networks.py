@@ -70,13 +70,12 @@ class DepthAnything:
 def load(folder: Path, runtime: Runtime) -> DepthSource:
     """Load either network from a folder in transformers' layout, strictly."""
     accelerator = open_accelerator(runtime)
-    device = accelerator.device
     try:
         with reporting(runtime.progress, "Loading depth", 1) as advance:
             model, report = AutoModelForDepthEstimation.from_pretrained(
                 folder,
-                # Not bf16: its 8 bits would cut smooth ground into terraces.
-                dtype=torch.float16 if device.type == "cuda" else torch.float32,
+                # While it loads, this is torch's default type, also for steps on other threads.
+                dtype=torch.float32,
                 use_safetensors=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
@@ -94,6 +93,8 @@ def load(folder: Path, runtime: Runtime) -> DepthSource:
                 f"The depth network in {folder} has {len(names)} {kind} tensors, "
                 f"such as {names[0]}. Download it again."
             )
+    if accelerator.device.type == "cuda":
+        model.half()  # not bf16: its 8 bits would cut smooth ground into terraces
     match model.config.model_type:
         case "depth_pro":
             return DepthPro(model, accelerator)
