@@ -3,6 +3,7 @@
 import gc
 import os
 import weakref
+from contextlib import nullcontext
 from functools import partial
 from unittest.mock import MagicMock
 
@@ -72,12 +73,13 @@ def test_a_failed_capture_destroys_no_graph_while_others_may_be_replayed(monkeyp
         def __init__(self):
             made.add(self)
 
-    cuda = MagicMock(CUDAGraph=CudaGraph, graph=lambda *_: 1 / 0)
+    cuda = MagicMock(CUDAGraph=CudaGraph, graph=lambda *_: 1 / 0, stream=nullcontext)
     with monkeypatch.context() as patch:
         patch.setattr(torch, "cuda", cuda)
         capture = CudaCapture(CPU)
         with pytest.raises(ZeroDivisionError):
             capture(lambda: None)
+    gc.collect()
     assert len(made) == 1
 
 
