@@ -191,8 +191,13 @@ class Engine(AbstractContextManager["Engine"]):
                 generator = loader(spec, self.runtime)
             loaded = LoadedModel(spec, generator, self.runtime, self.settings(model))
             if steps := generator.warm_up_steps:
-                with reporting(self.runtime.progress, f"Compiling {spec.name}", steps) as advance:
-                    finish(loaded.warm_up(steps, advance))
+                # With guidance there are two branches and without it one, so the shapes differ.
+                scales = (2, 1) if "guidance" in spec.settings else (None,)
+                total = steps * len(scales)
+                with reporting(self.runtime.progress, f"Compiling {spec.name}", total) as advance:
+                    for scale in scales:
+                        defaults = loaded.defaults.model_copy(update={"guidance": scale})
+                        finish(replace(loaded, defaults=defaults).warm_up(steps, advance))
             return loaded
 
         return self.runtime.shared(("model", spec.name), build)

@@ -90,6 +90,7 @@ def compiled_worlds(model, backend, dtype=torch.float32, turbo=()):
     engine.load()
     with torch.compiler.set_stance("fail_on_recompile"):
         frames = two_worlds(engine, model)
+        frames_of(tiny_world(engine, guidance=1), "ww")
     assert accelerator.setbacks == []
     return frames
 
@@ -104,7 +105,7 @@ def test_whole_graphs_compile_at_load_and_never_again(model, reference, fresh_co
 
     assert psnr(compiled_worlds(model, backend), reference[model]) > 60
     # Fourteen for the VAE; the rest do not grow with the blocks or the length of the cache.
-    assert len(graphs) == {CHUNK: 14 + 10, CAUSAL: 14 + 4}[model]
+    assert len(graphs) == {CHUNK: 14 + 12, CAUSAL: 14 + 4}[model]
 
 
 @pytest.mark.soak
