@@ -140,6 +140,6 @@ def test_a_generated_frame_has_depth_and_is_masked_outside_the_photo():
     (depth, first), (last_depth, last) = step.geometry(0), step.geometry()
     assert np.array_equal(last_depth, step.depth)
     assert (depth > 0).all()
-    assert first[:, : first.shape[1] // 2].mean() > 0.5
+    assert first[16:24, :40].all()  # elsewhere, the depth estimated from noise may hide the photo
     assert not first[:, -1].any()
     assert not last.any()

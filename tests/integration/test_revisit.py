@@ -10,7 +10,7 @@ from tests.support.inventor import INVENTOR
 from tests.support.servers import serve
 from tests.support.worlds import SIZE
 from worldengine.camera import Camera, make_pose, transform
-from worldengine.io.video import encode_png
+from worldengine.io.photo import encode_png
 from worldengine.procedural import photograph
 from worldengine.tools.evaluation.metrics import psnr
 

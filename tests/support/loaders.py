@@ -26,12 +26,12 @@ def _working(runtime):
 def load_large(spec, runtime):
     """Notes the thread of each step in the file `$GATE.threads`."""
 
-    def step(rollout, request):
+    def step(inner, request):
         with _working(runtime), Path(f"{os.environ['GATE']}.threads").open("a") as log:
             print(threading.get_ident(), file=log)
-        return (yield from rollout.step(request))
+        return (yield from inner(request))
 
-    return _stepping_by(step, preview.load(spec, runtime))
+    return _stepping_by(step, spec, runtime)
 
 
 def load_compiling(spec, runtime):

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from worldengine.arrays import Depth, Floats, Mask, Pixels, Pose
 from worldengine.camera import Camera, invert, to_quaternions
+from worldengine.io.photo import encode_png
 from worldengine.io.ply import to_ply
 from worldengine.io.trajectory import format_tum
-from worldengine.io.video import encode_png
 
 MAX_POINTS = 100_000
 

@@ -100,6 +100,12 @@ def with_margins(original: Size, size: Size) -> Size:
     return width, height
 
 
+def encode_png(frame: NDArray[np.uint8 | np.uint16]) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(frame).save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()
+
+
 def centre_crop(original: Size, size: Size) -> Box:
     """The largest centred box in `original` that has the shape of `size`."""
     width, height = original

@@ -9,8 +9,6 @@ from pathlib import Path
 import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
-from numpy.typing import NDArray
-from PIL import Image
 
 from worldengine.arrays import Pixels
 from worldengine.errors import InvalidInput
@@ -72,12 +70,6 @@ def read_mp4(source: Path | bytes) -> Pixels:
         return np.asarray(np.stack(frames), np.uint8)
     except (av.FFmpegError, IndexError, ValueError) as error:
         raise InvalidInput(f"Cannot read the video: {error}.") from error
-
-
-def encode_png(frame: NDArray[np.uint8 | np.uint16]) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(frame).save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()
 
 
 def _encode(

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from worldengine.io.video import Segment, encode_png, read_mp4
+from worldengine.io.photo import encode_png
+from worldengine.io.video import Segment, read_mp4
 from worldengine.snapshot import under
 from worldengine_server import messages
 from worldengine_server.state import jobs, lineage, snapshots, videos

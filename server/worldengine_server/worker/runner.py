@@ -11,8 +11,8 @@ import numpy as np
 
 from worldengine.family import REVISION, Work
 from worldengine.geometry.sliding import Route
+from worldengine.io.photo import encode_png
 from worldengine.io.scene import Scene
-from worldengine.io.video import encode_png
 from worldengine.runtime.lazy import Lazy
 from worldengine.snapshot import Snapshot, pack
 from worldengine.world import Inspection, Step, World, marked_ply, starting_points

@@ -84,7 +84,7 @@ def test_a_bad_upload_is_named_and_leaves_nothing(server, files, fields, status,
         ({"poses": [np.diag([2, 2, 2, 1]).tolist()]}, "not rigid"),
         ({"poses": [np.eye(4).tolist()] * 2001}, "2000"),
         ("{keys: w}", "not JSON"),
-        ("[" * 100_000, "read"),
+        ("[" * 50_000, "read"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -12,8 +12,8 @@ from tests.support.clips import write_posed_clip
 from tests.support.servers import problem, serve
 from tests.support.viewers import watch
 from worldengine.camera import Camera, make_pose
+from worldengine.io.photo import encode_png
 from worldengine.io.posed import PosedClip
-from worldengine.io.video import encode_png
 from worldengine_server.client import Client
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)

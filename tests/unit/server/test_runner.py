@@ -7,7 +7,7 @@ from threading import Event
 from types import SimpleNamespace
 
 from tests.support.inventor import INVENTOR, Inventor
-from tests.support.worlds import sample_world
+from tests.support.worlds import engine, sample_world
 from worldengine.family import StepOutput, finish
 from worldengine.geometry.depth import layout
 from worldengine_server import messages
@@ -26,7 +26,7 @@ def test_a_step_is_handed_over_for_its_commit_before_its_depth_or_cloud_exist(mo
     spec = replace(INVENTOR, step_frames=(32,), snapshot_every=1)
     session = SimpleNamespace(id="s", model=spec.name, fps=16)
     claim = SimpleNamespace(db=SimpleNamespace(now=lambda: 0), session=session)
-    models = SimpleNamespace(record_pace=lambda *_: None)
+    models = SimpleNamespace(record_pace=lambda *_: None, engine=engine(spec))
     runner = ModelRunner(SimpleNamespace(claim=claim, background=None), models, RecentSteps())
     runner.world, runner.inspected_until = sample_world("street", spec, memory=False), inf
 

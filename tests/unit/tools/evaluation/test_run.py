@@ -190,7 +190,9 @@ def test_vbench_scores_are_folded_in_only_for_the_videos_they_were_taken_on(tmp_
 
 
 def test_the_ablations_each_change_a_released_layout_model(tmp_path):
-    options = Options(weights=tiny_weights(), size=SIZE, depth_model="layout", cache=tmp_path)
+    options = Options(
+        weights=tiny_weights(), size=SIZE, depth_model="layout", cache=tmp_path, device="cpu"
+    )
     default = Variant("default", MAGICWORLD, Settings(steps=1), options)
 
     results = Run(tmp_path).evaluate([default, *default.ablations()], walks(Suite.FIDELITY))
