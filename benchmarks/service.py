@@ -98,7 +98,7 @@ def routes(server):
 
 def failover(pool, server, worker):
     print("\nlongest gap between a live viewer's steps, preview at 832x480, rebuild included")
-    with watch(server, server.create()) as viewer, viewer.steering():
+    with watch(server, server.create()) as viewer, viewer.steering(to_and_fro=True):
 
         def gap(name, fault):
             steps_before = len(viewer.of("step"))

@@ -60,15 +60,16 @@ class Viewer:
         self.send(type="control", epoch=epoch, prompt=prompt, control=control)
 
     @contextmanager
-    def steering(self, position=(0, 0, 9000), **fields):
-        """Repeat a control, as the page does."""
+    def steering(self, position=(0, 0, 9000), to_and_fro=False, **fields):
+        """Repeat a control, as the page does. Going `to_and_fro` never ends at the world's edge."""
         done = Event()
 
         def repeat():
             with suppress(ConnectionClosed):
                 self.steer(position, **fields)
                 while not done.wait(0.1):
-                    self.steer(position, **fields)
+                    back = to_and_fro and time.monotonic() % 3 < 1.5
+                    self.steer([-x for x in position] if back else position, **fields)
 
         thread = Thread(target=repeat, daemon=True)
         thread.start()

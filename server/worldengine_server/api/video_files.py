@@ -1,7 +1,7 @@
 """A line of steps as one MP4, sent whole or in ranges straight from the steps' blobs."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,6 +19,8 @@ from worldengine_server.state.database import Database
 from worldengine_server.state.records import SessionRecord
 
 MP4 = "video/mp4"
+PIECE_BYTES = 2**20
+"""Each piece of an answer costs a change of thread, so small steps are sent together."""
 KEPT_INDEXES = 16
 """One takes about 4 MB for two hours of `preview`."""
 
@@ -63,15 +65,23 @@ class VideoFiles:
         offsets = index.layout.offsets
         if wanted.start < offsets[0]:
             yield index.layout.header[wanted.start : wanted.stop]
-        for n in range(max(bisect_right(offsets, wanted.start) - 1, 0), len(index.step_ids)):
-            if offsets[n] >= wanted.stop:
-                return
-            step = lineage.read_step(self._db, session, index.step_ids[n])
+        first, end = (
+            max(bisect_right(offsets, wanted.start) - 1, 0),
+            bisect_left(offsets, wanted.stop),
+        )
+        if first >= end:
+            return
+        last, piece = lineage.read_step(self._db, session, index.step_ids[end - 1]), bytearray()
+        steps = lineage.steps_up_to(self._db, session, last, last.number - (end - 1 - first))
+        for n, step in enumerate(steps, first):
             data = mp4.payload(pictures.segment(self._db, step).fragment)
             if len(data) != offsets[n + 1] - offsets[n]:
                 self._kept_index.cache_clear()
                 raise StoreUnavailable("A step of this video was rebuilt meanwhile. Ask again.")
-            yield data[max(wanted.start - offsets[n], 0) : wanted.stop - offsets[n]]
+            piece += data[max(wanted.start - offsets[n], 0) : wanted.stop - offsets[n]]
+            if len(piece) >= PIECE_BYTES or step is steps[-1]:
+                yield bytes(piece)
+                piece.clear()
 
 
 def _byte_range(header: str, length: int) -> range | None:
